@@ -1,0 +1,1 @@
+"""The papermill notebooks and the published figures they are compared with."""
