@@ -43,11 +43,20 @@ class Backbone:
 
 # %% ../../nbs/clip/01_backbones.ipynb #523ee2c7
 OPENAI_WEIGHTS = {
-    "ViT-B/32": ("timm/vit_base_patch32_clip_224.openai", "a6f597a30f7b82c51704746581f9a4e41421e878"),
-    "ViT-B/16": ("timm/vit_base_patch16_clip_224.openai", "977e3dd0ec55ab8da155f2fbeb6b5f54948b6e3d"),
-    "ViT-L/14": ("timm/vit_large_patch14_clip_224.openai", "18d0535469bb561bf468d76c1d73aa35156c922b"),
+    "ViT-B/32": (
+        "timm/vit_base_patch32_clip_224.openai",
+        "a6f597a30f7b82c51704746581f9a4e41421e878",
+    ),
+    "ViT-B/16": (
+        "timm/vit_base_patch16_clip_224.openai",
+        "977e3dd0ec55ab8da155f2fbeb6b5f54948b6e3d",
+    ),
+    "ViT-L/14": (
+        "timm/vit_large_patch14_clip_224.openai",
+        "18d0535469bb561bf468d76c1d73aa35156c922b",
+    ),
     "RN50": ("timm/resnet50_clip.openai", "ec3d92cf63a5f9d591f0d611b736895966c73076"),
-}  # fmt: skip
+}
 
 # %% ../../nbs/clip/01_backbones.ipynb #1d27d025
 def openai_weights_file(name: str, download: bool = True) -> Path:

@@ -6,9 +6,9 @@
 __all__ = ['DATASETS', 'CorruptionSource', 'Split', 'load_clean', 'load_split']
 
 # %% ../../nbs/data/06_catalog.ipynb #a0ae106e
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from .cifar import CIFAR, load_cifar, load_cifar10_1, load_official_corruption
 from .corruptions import CORRUPTIONS, corrupt
@@ -27,7 +27,7 @@ class Split(Settings):
 
     dataset: str
     corruption: str | None = None
-    severity: int = Field(5, ge=1, le=5)
+    severity: int = Field(default=5, ge=1, le=5)
     limit: PositiveInt | None = None
     seed: int = 0
 
@@ -40,6 +40,12 @@ class Split(Settings):
     @classmethod
     def _known_corruption(cls, name: str | None) -> str | None:
         return None if name is None else one_of(CORRUPTIONS, name)
+
+    @model_validator(mode="after")
+    def _severity_needs_a_corruption(self) -> Self:
+        if self.corruption is None and self.severity != 5:
+            raise ValueError("a severity needs a corruption")
+        return self
 
 # %% ../../nbs/data/06_catalog.ipynb #2ae45f33
 def load_clean(dataset: str, storage: Storage) -> ImageSet:

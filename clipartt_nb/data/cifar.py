@@ -55,6 +55,10 @@ class Cifar:
     def corrupted_folder(self) -> str:
         return self.corrupted.name.removesuffix(".tar")
 
+    @property
+    def corrupted_files(self) -> list[str]:
+        return [f"{self.corrupted_folder}/{stem}.npy" for stem in ("labels", *CORRUPTIONS)]
+
 # %% ../../nbs/data/04_cifar.ipynb #6e51d308
 CIFAR = {
     "cifar10": Cifar(
@@ -93,16 +97,20 @@ CIFAR = {
 
 _CIFAR10_1_URL = "https://raw.githubusercontent.com/modestyachts/CIFAR-10.1/master/datasets"
 CIFAR10_1_FILES = [
-    Download(f"CIFAR-10.1/{name}", f"{_CIFAR10_1_URL}/{name}", f"sha256:{checksum}")
-    for name, checksum in {
-        "cifar10.1_v6_data.npy": "2997188e5816f5bd545dc77771b6227828c28146049fcecf3fa10775474cacc6",
-        "cifar10.1_v6_labels.npy": "ae40beda001693674edc94d925ee8268cfe68905f8f9aff800c8dcdfcd6c9448",
+    Download(
+        f"CIFAR-10.1/cifar10.1_v6_{part}.npy",
+        f"{_CIFAR10_1_URL}/cifar10.1_v6_{part}.npy",
+        f"sha256:{checksum}",
+    )
+    for part, checksum in {
+        "data": "2997188e5816f5bd545dc77771b6227828c28146049fcecf3fa10775474cacc6",
+        "labels": "ae40beda001693674edc94d925ee8268cfe68905f8f9aff800c8dcdfcd6c9448",
     }.items()
 ]
 
 # %% ../../nbs/data/04_cifar.ipynb #0c330a57
 def _check_complete(images: Pixels, labels: NDArray[np.integer], size: int, path: Path) -> None:
-    if (images.shape, images.dtype, labels.shape) != ((size, SIZE, SIZE, 3), np.uint8, (size,)):
+    if images.shape != (size, SIZE, SIZE, 3) or images.dtype != np.uint8 or len(labels) != size:
         raise ValueError(
             f"{path} should give {size} uint8 images of {SIZE} x {SIZE} x 3 and as many labels, "
             f"but gives {images.dtype} {images.shape} and {len(labels)} labels"
@@ -169,14 +177,13 @@ def load_official_corruption(
 # %% ../../nbs/data/04_cifar.ipynb #db5e8c48
 def download_official_corruptions(cifar: Cifar, storage: Storage) -> None:
     """Fetch the 2.9 GB archive, and unpack each missing file under a temporary name first."""
-    wanted = {f"{cifar.corrupted_folder}/{stem}.npy" for stem in ("labels", *CORRUPTIONS)}
-    if not (missing := {name for name in wanted if not storage.find(name)}):
+    if not (missing := [name for name in cifar.corrupted_files if not storage.find(name)]):
         return
     source = fetch(cifar.corrupted, storage)
     folder = storage.downloads / cifar.corrupted_folder
     folder.mkdir(parents=True, exist_ok=True)
     with tarfile.open(source) as archive, tempfile.TemporaryDirectory(dir=folder) as staging:
-        for name in sorted(missing):
+        for name in missing:
             archive.extract(name, staging, filter="data")
             shutil.move(Path(staging, name), storage.downloads / name)
     if source.parent == storage.downloads != storage.data_dir:

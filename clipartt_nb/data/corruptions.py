@@ -28,6 +28,10 @@ from ..hashing import generator
 SIZE = 32
 
 
+def _to_floats(image: Image.Image) -> Floats:
+    return np.asarray(image, dtype=np.float64) / 255
+
+
 def _to_bytes(image: Floats) -> Pixels:
     return np.asarray(np.clip(image, 0, 1) * 255).astype(np.uint8)
 
@@ -115,14 +119,14 @@ FROST_FILES = [
 # %% ../../nbs/data/03_corruptions.ipynb #7f3ac586
 def frost_overlays(storage: Storage) -> list[Floats]:
     photographs = (Image.open(fetch(file, storage)).convert("RGB") for file in FROST_FILES)
-    return [np.asarray(photograph)[2::5, 2::5] / 255 for photograph in photographs]
+    return [_to_floats(photograph)[2::5, 2::5] for photograph in photographs]
 
 
 def frost(image: Floats, level: int, random: Generator, overlays: Sequence[Floats]) -> Floats:
     kept, added = ((1, 0.2), (1, 0.3), (0.9, 0.4), (0.85, 0.4), (0.75, 0.45))[level]
-    overlay = overlays[random.integers(len(overlays))]
+    overlay = overlays[int(random.integers(len(overlays)))]
     top, left = random.integers(np.subtract(overlay.shape[:2], SIZE))
-    return kept * image + added * overlay[top : top + SIZE, left : left + SIZE]
+    return np.asarray(kept * image + added * overlay[top : top + SIZE, left : left + SIZE])
 
 # %% ../../nbs/data/03_corruptions.ipynb #497d8194
 def _resample(image: Floats, points: Floats, mode: str) -> Floats:
@@ -144,7 +148,7 @@ def elastic_transform(image: Floats, level: int, random: Generator) -> Floats:
     anchors = SIZE // 2 + SIZE // 3 * np.array([[1, 1], [-1, 1], [-1, -1]])
     moved = anchors + random.uniform(-shift, shift, anchors.shape)
     affine = np.linalg.solve(np.column_stack([moved, np.ones(3)]), anchors)
-    grid = np.indices((SIZE, SIZE))
+    grid = np.indices((SIZE, SIZE), dtype=np.float64)
     sources = np.tensordot(affine[:2].T, grid, axes=1) + affine[2, :, None, None]
     field = ndimage.gaussian_filter(
         random.uniform(-1, 1, grid.shape), smoothness, truncate=3, axes=(1, 2)
@@ -160,13 +164,13 @@ def contrast(image: Floats, level: int, random: Generator) -> Floats:
 def pixelate(image: Floats, level: int, random: Generator) -> Floats:
     small = int(SIZE * (0.95, 0.9, 0.85, 0.75, 0.65)[level])
     coarse = Image.fromarray(_to_bytes(image)).resize((small, small), Image.Resampling.BOX)
-    return np.asarray(coarse.resize((SIZE, SIZE), Image.Resampling.BOX)) / 255
+    return _to_floats(coarse.resize((SIZE, SIZE), Image.Resampling.BOX))
 
 
 def jpeg_compression(image: Floats, level: int, random: Generator) -> Floats:
     file = BytesIO()
     Image.fromarray(_to_bytes(image)).save(file, "JPEG", quality=(80, 65, 58, 50, 40)[level])
-    return np.asarray(Image.open(file)) / 255
+    return _to_floats(Image.open(file))
 
 # %% ../../nbs/data/03_corruptions.ipynb #2bdcea5e
 _RECIPES: list[Callable[..., Floats]] = [
@@ -185,4 +189,5 @@ def corrupt(clean: ImageSet, corruption: str, severity: int, storage: Storage) -
         _to_bytes(recipe(image / 255, severity - 1, generator(corruption, severity, int(image_id))))
         for image, image_id in zip(clean.images, clean.ids, strict=True)
     ]
-    return replace(clean, images=np.stack(images), source="regenerated")
+    source = "regenerated" if clean.source == "official" else clean.source
+    return replace(clean, images=np.stack(images), source=source)

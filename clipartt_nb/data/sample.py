@@ -45,6 +45,7 @@ def load_sample(crops_per_class: int = 8) -> ImageSet:
         for _ in range(crops_per_class):
             side = random.uniform(0.5, 1) * min(photograph.size)
             left, top = (random.uniform(0, length - side) for length in photograph.size)
-            crops.append(photograph.resize((SIZE, SIZE), box=(left, top, left + side, top + side)))
+            crop = photograph.resize((SIZE, SIZE), box=(left, top, left + side, top + side))
+            crops.append(np.asarray(crop))
     labels = np.repeat(np.arange(len(PHOTOGRAPHS)), crops_per_class)
     return replace(in_content_order(np.stack(crops), labels, list(PHOTOGRAPHS)), source="demo")

@@ -6,14 +6,15 @@
 __all__ = ['Method', 'NormTuning']
 
 # %% ../../nbs/methods/01_protocol.ipynb #e4d6e9e4
+import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
-import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from ..engine.norm_tuning import uses_batch_statistics
 from ..engine.task import Batch
 from ..settings import Settings
 
@@ -37,8 +38,8 @@ class Method(Settings):
             raise ValueError(
                 f"{self.name} must return (images, classes) logits, not {tuple(logits.shape)}"
             )
-        if torch.isnan(logits).any():  # argmax would quietly answer with the first class
-            raise ValueError(f"{self.name} gave NaN logits with the settings {self}")
+        if not logits.max(dim=1).values.isfinite().all():  # argmax would quietly pick a class
+            raise ValueError(f"{self.name} gave logits that are not finite, with {self}")
         return logits
 
 # %% ../../nbs/methods/01_protocol.ipynb #3e60a272
@@ -64,5 +65,10 @@ class NormTuning(Method):
         )
 
     def predict(self, batch: Batch) -> Tensor:
+        if len(batch) == 1 and uses_batch_statistics(batch.task.engine.image_tower):
+            warnings.warn(
+                "one image has no batch statistics, so it keeps its zero-shot label", stacklevel=1
+            )
+            return batch.zero_shot_logits
         *_, logits = self.trajectory(batch)
         return logits

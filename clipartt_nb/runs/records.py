@@ -74,7 +74,7 @@ class Record(BaseModel):
     @model_validator(mode="after")
     def _aligned(self) -> Self:
         columns = (self.image_ids, self.predictions, self.correct, self.zero_shot_correct)
-        if len(set(map(len, columns))) != 1 or not self.image_ids:
+        if len({len(column) for column in columns}) != 1 or not self.image_ids:
             raise ValueError("the per-image lists must be of one length, and not empty")
         return self
 

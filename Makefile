@@ -1,0 +1,40 @@
+# Every target sets up .venv by itself. Only Python 3.11+ and make are needed.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo lab test test-all check export
+
+demo: .venv/.package
+	$(BIN)/clipartt demo
+
+lab: .venv/.lab
+	$(BIN)/jupyter lab nbs/index.ipynb
+
+test: check
+	$(BIN)/pytest -m "not slow and not shared"
+
+test-all: check
+	$(BIN)/pytest --durations=8
+
+check: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy clipartt_nb
+	$(BIN)/clipartt data ViT-B/32
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
+
+export: .venv/.dev
+	$(BIN)/ruff format .
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.package: settings.ini setup.py | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.dev .venv/.lab: .venv/.%: settings.ini setup.py | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@ .venv/.package

@@ -1,0 +1,136 @@
+"""From records to tables, directly and through papermill."""
+
+import shutil
+from datetime import UTC, datetime
+from pathlib import Path
+
+import nbformat
+import numpy as np
+import pandas as pd
+import papermill
+import pytest
+from conftest import REPOSITORY
+from scipy import stats
+
+from clipartt_nb.cli import main
+from clipartt_nb.methods.registry import make_method
+from clipartt_nb.report.grid import Grid, corruption_rows, measure
+from clipartt_nb.report.intervals import accuracy_estimate, gain_estimate
+from clipartt_nb.report.options import Options
+from clipartt_nb.report.table import Table, published
+from clipartt_nb.runs.records import Inputs, Record, RecordStore, Request
+
+ROWS = corruption_rows("cifar10")
+GRID = Grid(ROWS, {"CLIP": make_method("zero-shot"), "TENT": make_method("tent"), "TPT": None})
+
+
+def store(row, source="regenerated", seed=0, correct=(1, 1, 1, 0)):
+    """A made-up TENT record on four images, of which zero-shot gets one right."""
+    split = ROWS[row].model_copy(update={"limit": 4, "seed": seed})
+    record = Record(
+        request=Request.of(make_method("tent"), "ViT-B/32", split),
+        inputs=Inputs(weights="", precision="fp32", templates=[], source=source, images=""),
+        environment={},
+        finished=datetime.now(UTC),
+        seconds=0,
+        image_ids=range(4),
+        predictions=[0] * 4,
+        correct=correct,
+        zero_shot_correct=[1, 0, 0, 0],
+    )
+    RecordStore(Path("results")).save(record)
+
+
+def render(**options):
+    found = measure(GRID, Options(compute=False, limit=4, **options))
+    return Table(found, published("clipartt_table_08"))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_intervals_equal_scipys(seed):
+    after, before = np.random.default_rng(seed).integers(2, size=(2, 60))
+    wilson = stats.binomtest(int(after.sum()), 60).proportion_ci(method="wilson")
+    paired = stats.ttest_rel(after, before).confidence_interval()
+    assert accuracy_estimate(after, range(60))[1:] == pytest.approx(100 * np.array(wilson))
+    assert gain_estimate(after, before, range(60))[1:] == pytest.approx(100 * np.array(paired))
+
+
+def test_the_average_needs_all_fifteen_rows_of_one_kind():
+    for row in list(ROWS)[1:]:
+        store(row)
+    assert np.isnan(render().cells.loc[("Average", "TENT"), "accuracy"])
+    store("Gaussian noise", "official", correct=[0] * 4)
+    assert np.isnan(render().cells.loc[("Average", "TENT"), "accuracy"])
+    store("Gaussian noise", correct=[0] * 4)
+    average = render(corruptions="regenerated").cells.loc["Average", "TENT"]
+    assert average[["accuracy", "gain", "images"]].tolist() == pytest.approx([70, 45, 60])
+
+
+def test_a_cell_needs_every_seed():
+    store("Fog")
+    assert render(seeds="0,1").cells["accuracy"].isna().all()
+    store("Fog", seed=1, correct=[0, 0, 0, 1])
+    assert render(seeds="0,1").cells.loc[("Fog", "TENT"), "accuracy"] == 50
+
+
+def test_published_values_never_fill_a_measured_cell():
+    store("Fog")
+    table = render()
+    assert table.cells["accuracy"].count() == 1
+    fog = next(line for line in table.render("github").splitlines() if "Fog" in line)
+    cells = [cell.strip() for cell in fog.split("|")[2:-1]]
+    assert cells == ["4 regenerated", "--", "67.04", "75.00 [30.1, 95.4]", "77.39", "--", "64.31"]
+    assert "not the official files" in table.caption and "subset" in table.caption
+
+
+def test_names_stay_text():
+    table = Table(measure(Grid(ROWS, {"<b>&_%": None}), Options(compute=False)))
+    table.save(Path(), "table")
+    assert "<b>" not in table.html() and table.html().count("&lt;b&gt;&amp;") == 2
+    assert Path("table.tex").read_text().count(r"\&\_\%") == 2
+
+
+def test_render_only_writes_every_form_from_the_committed_records(capsys):
+    shutil.copytree(REPOSITORY / "results", "results")
+    assert main(["reproduce", "all", "--render-only"]) == 0
+    assert {path.suffix for path in Path("reports").iterdir()} == {
+        ".ipynb",
+        ".html",
+        ".csv",
+        ".tex",
+        ".md",
+    }
+    assert capsys.readouterr().out.strip() in (REPOSITORY / "docs" / "results.md").read_text()
+    average = pd.read_csv("reports/clipartt-table-8.csv", index_col=[0, 1]).loc[
+        "Average", "accuracy"
+    ]
+    assert average.isna().to_dict() == {name: name == "TPT" for name in average.index}
+    assert f"{average['CLIPArTT']:.2f} [" in Path("reports/clipartt-table-8.html").read_text()
+    readme = (REPOSITORY / "README.md").read_text()
+    assert all(f"{value:.2f}" in readme for value in average.dropna())
+
+
+def test_table_8_computes_on_real_data_and_goes_on_without_some(shared, capsys):
+    options = ["--limit", "2", "--rows", "CIFAR-10.1,Frost", "--data-dir", str(shared / "data")]
+    assert main(["reproduce", "clipartt-table-8", *options]) == 0
+    cells = pd.read_csv("reports/clipartt-table-8.csv").dropna(subset="accuracy")
+    assert cells["method"].tolist() == ["CLIP", "LAME", "TENT", "CLIPArTT"]
+    assert set(cells["row"]) == {"Frost"} and len(list(Path("results").rglob("*.json"))) == 4
+    printed = capsys.readouterr()
+    assert "Data missing: CIFAR-10.1" in printed.out and "cifar10.1_v6_data.npy" in printed.err
+    notebook = nbformat.read("reports/clipartt-table-8.ipynb", 4)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert outputs and all(output.output_type != "stream" for output in outputs)
+
+
+def test_a_table_with_no_data_at_all_fails(capsys):
+    assert main(["reproduce", "clipartt-table-8"]) == 1
+    assert "save it as" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_plain_papermill_rejects_a_misspelt_parameter():
+    notebook = str(REPOSITORY / "nbs" / "tables" / "clipartt_table_08.ipynb")
+    with pytest.raises(papermill.PapermillExecutionError, match="did you mean 'limit'"):
+        papermill.execute_notebook(
+            notebook, None, {"limt": 4, "compute": False}, progress_bar=False
+        )
