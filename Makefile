@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo lab test test-all check export
+.PHONY: demo lab test check export
 
 demo: .venv/.package
 	$(BIN)/clipartt demo
@@ -12,9 +12,6 @@ lab: .venv/.lab
 
 test: check
 	$(BIN)/pytest -m "not slow and not shared"
-
-test-all: check
-	$(BIN)/pytest --durations=8
 
 check: .venv/.dev
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from clipartt_nb import Classifier
 from clipartt_nb.clip.backbones import load_backbone
-from clipartt_nb.engine import linear, transformer
+from clipartt_nb.engine import linear
 from clipartt_nb.engine.precision import has_fast_bf16
 from clipartt_nb.engine.task import Batch, Engine, Task, load_engine
 from clipartt_nb.methods.registry import make_method
@@ -63,16 +63,10 @@ def emulate_bf16(monkeypatch):
         bias = None if bias is None else bias.float()
         return functional.linear(inputs.float(), weight.float(), bias).to(inputs.dtype)
 
-    def attention(*parts, is_causal):
-        floats = (part.float() for part in parts)
-        attended = functional.scaled_dot_product_attention(*floats, is_causal=is_causal)
-        return attended.to(parts[0].dtype)
-
     monkeypatch.setattr(linear, "prefers_onednn", lambda device: True)
     monkeypatch.setattr(linear, "has_fast_bf16", lambda device: True)
     monkeypatch.setattr(linear, "_pack", torch.Tensor.contiguous)
     monkeypatch.setattr(linear, "_packed_product", product)
-    monkeypatch.setattr(transformer, "scaled_dot_product_attention", attention)
 
 
 @pytest.mark.slow

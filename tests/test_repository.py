@@ -22,7 +22,7 @@ from clipartt_nb.reproduce import NOTEBOOKS
 # A module imports only from earlier layers, or from an earlier notebook of its own folder.
 LAYERS = [
     *["files", "download", "hashing", "settings"],
-    *["clip", "data", "engine", "methods", "runs", "report", "speed"],
+    *["clip", "data", "engine", "methods", "theory", "runs", "report", "speed"],
     *["classifier", "reproduce", "inventory", "commands", "cli"],
 ]
 

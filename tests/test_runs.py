@@ -56,6 +56,18 @@ def test_a_finished_run_is_not_repeated(evaluator, batch_sizes):
     assert first.zero_shot_correct == evaluator.run(ZeroShot(), SPLIT).correct
 
 
+def test_a_longer_run_reuses_only_whole_batches_with_the_same_inputs(evaluator, batch_sizes):
+    method = Clipartt(steps=2, batch_size=4)
+    evaluator.run(method, SPLIT.model_copy(update={"limit": 4}))
+    evaluator.run(method, SPLIT.model_copy(update={"limit": 6}))
+    replace(evaluator, precision="bf16").run(method, SPLIT.model_copy(update={"limit": 8}))
+    extended = evaluator.run(method, SPLIT)
+    assert batch_sizes == [4, 2, 4, 4, 4, 2]
+    fresh = replace(evaluator, results_dir=Path("again")).run(method, SPLIT)
+    timing = {"finished", "seconds"}
+    assert extended.model_dump(exclude=timing) == fresh.model_dump(exclude=timing)
+
+
 def test_every_change_is_a_new_run(evaluator, tmp_path, monkeypatch, sample):
     class Revised(Tent):
         revision = 2

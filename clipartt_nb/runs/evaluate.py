@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 from ..clip.prompts import PHOTO_TEMPLATE
 from ..data.catalog import CorruptionSource, Split, load_split
-from ..data.imageset import Pixels
+from ..data.imageset import ImageSet, Pixels
 from ..engine.cache import Cache, Vector
 from ..engine.precision import describe_device
 from ..engine.task import Batch, Engine, Task, load_engine
@@ -38,6 +38,32 @@ def _predict(method: Method, task: Task, images: Pixels, cache: Cache) -> Vector
     return torch.stack([*classes, seconds], dim=1).numpy()
 
 # %% ../../nbs/runs/02_evaluate.ipynb #3147c964
+def _predict_batches(
+    method: Method, task: Task, batches: dict[str, Pixels], cache: Cache, title: str | None
+) -> Vector:
+    """`_predict` for each batch, joined. A batch cached under its key is not computed."""
+    done = cache.read(batches)
+    for key in tqdm(
+        [key for key in batches if key not in done], title, unit="batch", disable=not title
+    ):
+        done[key] = _predict(method, task, batches[key], cache).ravel()
+        cache.write({key: done[key]})
+    return np.concatenate([done[key] for key in batches]).reshape(-1, 3)
+
+# %% ../../nbs/runs/02_evaluate.ipynb #e1d0388c
+def _shorter_run(
+    store: RecordStore, request: Request, inputs: Inputs, data: ImageSet, batch_size: int
+) -> Record | None:
+    """The longest stored run that is made of this run's first batches."""
+    for count in reversed(range(batch_size, len(data), batch_size)):
+        split = request.split.model_copy(update={"limit": count})
+        for record in store.answers(request.model_copy(update={"split": split})):
+            images = data.take(np.arange(count)).fingerprint()
+            if record.inputs == inputs.model_copy(update={"images": images}):
+                return record
+    return None
+
+# %% ../../nbs/runs/02_evaluate.ipynb #f045e25a
 @dataclass
 class Evaluator:
     """Runs methods with one backbone, and keeps their records in `results_dir`."""
@@ -54,11 +80,14 @@ class Evaluator:
     def engine(self) -> Engine:
         return load_engine(self.backbone, self.device, self.precision)
 
-    @torch.inference_mode(False)
+    @property
+    def store(self) -> RecordStore:
+        return RecordStore(self.results_dir)
+
     def run(self, method: Method, split: Split) -> Record:
         """The record of `method` on `split`, computed if it is not stored."""
         data = load_split(split, self.storage, self.corruptions)
-        request, store = Request.of(method, self.backbone, split), RecordStore(self.results_dir)
+        request = Request.of(method, self.backbone, split)
         inputs = Inputs(
             weights=self.engine.backbone.identity,
             precision=self.engine.precision,
@@ -66,47 +95,41 @@ class Evaluator:
             source=data.source,
             images=data.fingerprint(),
         )
-        if record := store.load(request, inputs):
-            return record
+        return self.store.load(request, inputs) or self._compute(method, data, request, inputs)
 
+    @torch.inference_mode(False)
+    def _compute(self, method: Method, data: ImageSet, request: Request, inputs: Inputs) -> Record:
         check_writable(self.results_dir)
-        cache, task = (
+        size, key, cache = (
+            method.batch_size,
+            run_key(request, inputs),
             Cache(self.storage.cache_dir),
-            Task(self.engine, data.classes, inputs.templates),
         )
-        starts = {
-            f"{run_key(request, inputs)}/{start}": start
-            for start in range(0, len(data), method.batch_size)
-        }
-        done = cache.read(starts)
-        title = f"{method.name} on {split.corruption or split.dataset}"
-        for key in tqdm(
-            [key for key in starts if key not in done],
-            title,
-            unit="batch",
-            disable=not self.progress,
-        ):
-            images = data.images[starts[key] : starts[key] + method.batch_size]
-            done[key] = _predict(method, task, images, cache).ravel()
-            cache.write({key: done[key]})
+        shorter = _shorter_run(self.store, request, inputs, data, size)
+        rest = data.take(np.arange(len(shorter.correct) if shorter else 0, len(data)))
+        starts = range(len(data) - len(rest), len(data), size)
+        batches = {f"{key}/{start}": data.images[start : start + size] for start in starts}
+        title = f"{method.name} on {request.split.corruption or request.split.dataset}"
+        task = Task(self.engine, data.classes, inputs.templates)
+        predictions, zero_shot, seconds = _predict_batches(
+            method, task, batches, cache, title if self.progress else None
+        ).T
 
-        predictions, zero_shot, seconds = (
-            np.concatenate([done[key] for key in starts]).reshape(-1, 3).T
-        )
+        outcomes = {
+            "seconds": round(float(seconds.sum()), 2),
+            "image_ids": rest.ids.tolist(),
+            "predictions": predictions.astype(int).tolist(),
+            "correct": (predictions == rest.labels).astype(int).tolist(),
+            "zero_shot_correct": (zero_shot == rest.labels).astype(int).tolist(),
+        }
+        if shorter:
+            outcomes = {name: getattr(shorter, name) + more for name, more in outcomes.items()}
+        environment = {name: version(name) for name in ("clipartt_nb", "torch", "open_clip_torch")}
+        environment["device"] = describe_device(self.engine.device)
+        now = datetime.now(UTC).replace(microsecond=0)
         record = Record(
-            request=request,
-            inputs=inputs,
-            environment={
-                name: version(name) for name in ("clipartt_nb", "torch", "open_clip_torch")
-            }
-            | {"device": describe_device(self.engine.device)},
-            finished=datetime.now(UTC).replace(microsecond=0),
-            seconds=round(float(seconds.sum()), 2),
-            image_ids=data.ids.tolist(),
-            predictions=predictions.astype(int).tolist(),
-            correct=(predictions == data.labels).astype(int).tolist(),
-            zero_shot_correct=(zero_shot == data.labels).astype(int).tolist(),
+            request=request, inputs=inputs, environment=environment, finished=now, **outcomes
         )
-        store.save(record)
-        cache.delete(starts)
+        self.store.save(record)
+        cache.delete(batches)
         return record
