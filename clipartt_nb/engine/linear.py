@@ -22,7 +22,7 @@ def prefers_onednn(device: torch.device) -> bool:
     return device.type == "cpu" and has_avx512 and torch.backends.mkldnn.is_available()
 
 # %% ../../nbs/engine/02_linear.ipynb #38e8c7a6
-ROWS_PER_PRODUCT = 1600  # on a CPU: enough to run at full speed, few enough to stay in cache
+ROWS_PER_PRODUCT = 1000  # on a CPU: enough to run at full speed, few enough to stay in cache
 
 
 def _pack(weight: Tensor) -> Tensor:
@@ -73,7 +73,8 @@ class FrozenLinear:
 
     @cached_property
     def packed(self) -> Tensor:
-        return _pack(self.weight.to(self.dtype))
+        # A packed copy of a float32 weight would cost more memory than it saves time.
+        return self.weight if self.dtype == torch.float32 else _pack(self.weight.to(self.dtype))
 
     @cached_property
     def packed_transpose(self) -> Tensor:
