@@ -65,7 +65,10 @@ def reproduce(table_id: str, options: Options) -> Path:
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
     exporter = HTMLExporter(
-        exclude_input=True, exclude_output_prompt=True, exclude_anchor_links=True
+        exclude_input=True,
+        exclude_input_prompt=True,
+        exclude_output_prompt=True,
+        exclude_anchor_links=True,
     )
     page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": table_id}})
     stem = options.output_dir / table_id

@@ -100,11 +100,8 @@ class Evaluator:
     @torch.inference_mode(False)
     def _compute(self, method: Method, data: ImageSet, request: Request, inputs: Inputs) -> Record:
         check_writable(self.results_dir)
-        size, key, cache = (
-            method.batch_size,
-            run_key(request, inputs),
-            Cache(self.storage.cache_dir),
-        )
+        size, key = method.batch_size, run_key(request, inputs)
+        cache = Cache(self.storage.cache_dir)
         shorter = _shorter_run(self.store, request, inputs, data, size)
         rest = data.take(np.arange(len(shorter.correct) if shorter else 0, len(data)))
         starts = range(len(data) - len(rest), len(data), size)
