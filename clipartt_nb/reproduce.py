@@ -30,6 +30,10 @@ class _ThisPython(AsyncKernelManager):
         super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **options)
 
 
+# tqdm complains in any kernel that has no widgets, and then draws the text bars that we want.
+_QUIET_TQDM = "import warnings; warnings.filterwarnings('ignore', 'IProgress not found')"
+
+
 def _execute(name: str, parameters: dict[str, Any]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         sockets = (
@@ -41,6 +45,7 @@ def _execute(name: str, parameters: dict[str, Any]) -> Any:
             parameters,
             progress_bar=False,
             stderr_file=sys.stderr,
+            extra_arguments=[f"--IPKernelApp.code_to_run={_QUIET_TQDM}"],
             kernel_manager_class=_ThisPython,
             config=Config({"KernelManager": sockets}),
         )

@@ -104,6 +104,7 @@ def test_an_installed_copy_runs_the_demo(form, clone, tmp_path):
     # Borrow the dependencies. A .pth line does not activate the editable install beside them.
     (packages,) = Path("env").glob("lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    Path("env/share").symlink_to(Path(sys.prefix, "share"))  # nbconvert's templates
     location = run(python, "-c", "import clipartt_nb; print(clipartt_nb.__file__)")
     assert location.startswith(os.fspath(tmp_path))
 

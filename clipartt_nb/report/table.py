@@ -137,9 +137,7 @@ class Table:
         notes = [f"Accuracy (%) with {grid.backbone} and its 95% interval."]
         if len(measured):
             precisions = ", ".join(sorted(set(measured["precision"])))
-            notes.append(
-                f"Images are per seed; seeds: {measured['seeds'].max()}; precision: {precisions}."
-            )
+            notes.append(f"Precision: {precisions}. Runs a cell: {measured['seeds'].max()}.")
         records = [record for cell in self.found.cells.values() for record in cell]
         if any(record.request.split.limit == len(record.correct) for record in records):
             notes.append("Each row is a seeded subset.")
