@@ -32,6 +32,8 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+EXTRAS_dev := dev,diffusion
+EXTRAS_lab := lab
 .venv/.dev .venv/.lab: .venv/.%: settings.ini setup.py | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip install --quiet --editable ".[$(EXTRAS_$*)]"
 	touch $@ .venv/.package

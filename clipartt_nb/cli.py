@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['build_parser', 'parse', 'main']
 
-# %% ../nbs/94_cli.ipynb #1d155431
+# %% ../nbs/94_cli.ipynb #7ee18e55
 import sys
-from argparse import SUPPRESS, ArgumentParser
+import warnings
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from . import __version__, commands
 
-# %% ../nbs/94_cli.ipynb #44668156
+# %% ../nbs/94_cli.ipynb #5065966f
 class _Parser(ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(argument_default=SUPPRESS, allow_abbrev=False, **options)
@@ -23,10 +24,35 @@ class _Parser(ArgumentParser):
         self.exit(2, f"{self.prog}: {message}\n")
 
 
-def _folder(text: str) -> Path:
+def _path(text: str) -> Path:
     return Path(text).expanduser()
 
-# %% ../nbs/94_cli.ipynb #200b74ba
+
+def _assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
+    return name.replace("-", "_"), value
+
+
+def _add_method_options(parser: ArgumentParser, **method_option: Any) -> None:
+    names = "zero-shot, tent, lame, clipartt, tda, taea, tpt, difftpt, coop, cocoop or tip-adapter"
+    group = parser.add_argument_group("the method, whose settings default to its paper's")
+    group.add_argument("--method", help=names, **method_option)
+    for setting in ("batch-size", "steps", "learning-rate", "top-k", "target", "gamma", "weights"):
+        destination = f"settings.{setting.replace('-', '_')}"
+        group.add_argument(f"--{setting}", dest=destination, metavar="VALUE")
+    group.add_argument(
+        "--set",
+        dest="assignments",
+        type=_assignment,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="any setting, such as negative_cache=false; may be repeated",
+    )
+
+# %% ../nbs/94_cli.ipynb #42aacea8
 _SHARED_OPTIONS: dict[str, dict[str, Any]] = {
     "backbone": {
         "default": "ViT-B/32",
@@ -44,23 +70,23 @@ _SHARED_OPTIONS: dict[str, dict[str, Any]] = {
         "help": "auto (default): bf16 where the hardware has it",
     },
     "data-dir": {
-        "type": _folder,
+        "type": _path,
         "help": "data root, only read (default: $CLIPARTT_DATA, or ./data)",
     },
     "cache-dir": {
-        "type": _folder,
+        "type": _path,
         "help": "downloads and derived files (default: $CLIPARTT_CACHE, or the user's cache)",
     },
     "results-dir": {
-        "type": _folder,
+        "type": _path,
         "help": "run records (default: ./results; for demo, the cache)",
     },
-    "output-dir": {"type": _folder, "help": "executed notebooks and tables (default: ./reports)"},
+    "output-dir": {"type": _path, "help": "executed notebooks and tables (default: ./reports)"},
 }
 _RUNNING = "device precision cache-dir results-dir"
 _SAMPLING = "limit seeds corruptions data-dir"
 
-# %% ../nbs/94_cli.ipynb #b25d560f
+# %% ../nbs/94_cli.ipynb #a1b72460
 def build_parser() -> ArgumentParser:
     parser = _Parser(prog="clipartt", description="Test-time adaptation of CLIP.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -79,16 +105,41 @@ def build_parser() -> ArgumentParser:
         f"{_RUNNING} output-dir data-dir",
     )
 
+    classify = command(
+        "classify", "label a folder of images", "backbone device precision cache-dir"
+    )
+    _add_method_options(classify)
+    add = classify.add_argument
+    add("folder", type=_path, help="searched to any depth; or one image")
+    add("--classes", help="cat,dog,ship, or a file with one on each line (default: the subfolders)")
+    add("--out", type=_path, metavar="CSV", help="default: standard output")
+    add("--report", type=_path, metavar="HTML", help="also write a page with thumbnails")
+    add("--labels", type=_path, metavar="CSV", help="path,label rows to score against")
+    add("--top", type=int, metavar="N", help="give the N best labels")
+    add(
+        "--template",
+        dest="templates",
+        action="append",
+        help="such as 'a sketch of a {}'; may be repeated",
+    )
+    add("--seed", type=int, help="of the shuffle (default: 0)")
+
     add = command(
         "reproduce", "regenerate tables through papermill", f"{_SAMPLING} {_RUNNING} output-dir"
     ).add_argument
-    add("tables", nargs="+", metavar="ID", help="clipartt-table-8, or all")
+    add(
+        "tables",
+        nargs="+",
+        metavar="ID",
+        help="clipartt-table-8, taea-table-1 to -3, taea-figure-2, taea-readings, or all",
+    )
     add(
         "--profile",
         choices=["quick", "sample", "paper"],
-        help="quick (default): one row of 128 images; sample: 256 a row; paper: all, three seeds",
+        help="quick (default): one row, in minutes; sample: as committed; paper: everything",
     )
     add("--rows", help="the rows to compute, such as 'Fog,Snow', or all")
+    add("--columns", help="the columns to compute, such as 'CLIP,TDA'")
     add(
         "--render-only",
         dest="compute",
@@ -96,16 +147,17 @@ def build_parser() -> ArgumentParser:
         help="draw from the records and compute nothing",
     )
 
-    add = command(
+    evaluate = command(
         "evaluate", "run one method on one data set", f"backbone {_SAMPLING} {_RUNNING}"
-    ).add_argument
-    add("--method", required=True, help="zero-shot, tent, lame or clipartt")
+    )
+    _add_method_options(evaluate, required=True)
+    add = evaluate.add_argument
     add(
         "--dataset",
         required=True,
         dest="split.dataset",
         metavar="NAME",
-        help="cifar10, cifar100, cifar10.1 or sample",
+        help="such as cifar10, eurosat or sample; `clipartt data` lists them",
     )
     add(
         "--corruption",
@@ -114,13 +166,7 @@ def build_parser() -> ArgumentParser:
         help="such as fog or gaussian_noise",
     )
     add("--severity", dest="split.severity", metavar="1..5", help="of the corruption (default: 5)")
-    for setting in ("batch-size", "steps", "learning-rate", "top-k", "target", "neighbours"):
-        add(
-            f"--{setting}",
-            dest=f"settings.{setting.replace('-', '_')}",
-            metavar="VALUE",
-            help="a setting of the method (default: the paper's)",
-        )
+    add("--per-class", action="store_true", default=False, help="also each class's accuracy")
     add("--json", dest="as_json", action="store_true", default=False, help="print one JSON object")
 
     add = command(
@@ -131,13 +177,21 @@ def build_parser() -> ArgumentParser:
     add = command(
         "benchmark", "time the engine against the plain loop", "backbone device data-dir cache-dir"
     ).add_argument
-    add("--methods", nargs="+", choices=["clipartt", "tent"], default=["clipartt", "tent"])
-    add("--dataset", default="sample", help="sample (default), cifar10 or cifar100")
-    add("--images", type=int, default=128, help="in the batch (default: 128)")
-    add("--steps", type=int, default=10, help="default: 10")
+    add(
+        "--methods",
+        nargs="+",
+        choices=["clipartt", "tent", "tda", "taea", "tpt"],
+        default=["clipartt", "tent"],
+    )
+    add("--dataset", default="sample", help="default: sample; small images get Gaussian noise")
+    add("--images", type=int, default=128, help="default: 128")
+    add("--steps", type=int, help="default: the method's")
+
+    add = command("benchmark-streams", "time TDA and TAEA on 1,000 classes", "").add_argument
+    add("--lengths", nargs="+", type=int, default=[25_000, 50_000, 100_000], metavar="N")
     return parser
 
-# %% ../nbs/94_cli.ipynb #62d7e439
+# %% ../nbs/94_cli.ipynb #5da2829a
 def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for name, value in vars(build_parser().parse_args(arguments)).items():
@@ -150,7 +204,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     options = parse(arguments)
     try:
-        getattr(commands, options.pop("command"))(**options)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda note, *_, **__: print("clipartt:", note, file=sys.stderr)
+            getattr(commands, options.pop("command").replace("-", "_"))(**options)
     except (ValueError, OSError) as error:
         print("clipartt:", " ".join(str(error).split("\n")), file=sys.stderr)
         return 1

@@ -18,7 +18,7 @@ from zlib import error as ZlibError
 
 from platformdirs import user_cache_path
 
-# %% ../nbs/01_files.ipynb #b5525eea
+# %% ../nbs/01_files.ipynb #c598fc25
 def _folder(variable: str, default: Path) -> Path:
     return Path(os.environ.get(variable) or default).expanduser()
 
@@ -31,6 +31,7 @@ class Storage:
     cache_dir: Path = field(
         default_factory=lambda: _folder("CLIPARTT_CACHE", user_cache_path("clipartt"))
     )
+    offline: bool = field(default_factory=lambda: os.environ.get("CLIPARTT_OFFLINE") == "1")
 
     @property
     def downloads(self) -> Path:

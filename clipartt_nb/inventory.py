@@ -5,12 +5,15 @@
 # %% auto #0
 __all__ = ['Resource', 'inventory']
 
-# %% ../nbs/92_inventory.ipynb #2a4fc48a
+# %% ../nbs/92_inventory.ipynb #e5cb37fc
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from .clip.backbones import OPENAI_WEIGHTS, openai_weights_file
+from .data.benchmarks import CROSS_DOMAIN, FILE_SETS
 from clipartt_nb.data.cifar import (
     CIFAR,
     CIFAR10_1_FILES,
@@ -19,11 +22,12 @@ from clipartt_nb.data.cifar import (
     load_cifar10_1,
 )
 from .data.corruptions import FROST_FILES, frost_overlays
+from .download import MissingDataError
 from .files import Storage
 
-# %% ../nbs/92_inventory.ipynb #cf1ca489
+# %% ../nbs/92_inventory.ipynb #ddbf4273
 class Resource(NamedTuple):
-    present: bool
+    status: Callable[[], str]  # starts with "present" if there is nothing to do
     fetch: Callable[[], object]  # downloads what is missing
 
 
@@ -34,15 +38,39 @@ def _has_weights(backbone: str) -> bool:
         return False
 
 
+def _file_set(name: str, storage: Storage) -> Resource:
+    """Its status counts every file, and downloads nothing."""
+
+    def status() -> str:
+        try:
+            data = FILE_SETS[name].load(name, replace(storage, offline=True))
+        except (OSError, ValueError) as error:
+            return str(error).removeprefix(f"{name} is ")
+        return f"present: {len(data)} images, {len(data.classes)} classes"
+
+    def fetch() -> None:
+        with suppress(MissingDataError):
+            FILE_SETS[name].load(name, storage)
+            return
+        FILE_SETS[name].download(name, storage)
+        FILE_SETS[name].load(name, storage)
+
+    return Resource(status, fetch)
+
+
 def inventory(storage: Storage) -> dict[str, Resource]:
-    """Everything that can be downloaded, by name."""
+    """Every data set and backbone, by name."""
     resources = {}
+
+    def add(name: str, is_present: bool, fetch: Callable[[], object]) -> None:
+        status = "present" if is_present else f"missing. Run `clipartt data {name}`"
+        resources[name] = Resource(lambda: status, fetch)
+
     for name, cifar in CIFAR.items():
         forms = (cifar.compact, cifar.test_file[0], cifar.archive.name)
-        resources[name] = Resource(
-            any(map(storage.find, forms)), partial(load_cifar, cifar, storage)
-        )
-        resources[cifar.corrupted_folder] = Resource(
+        add(name, any(map(storage.find, forms)), partial(load_cifar, cifar, storage))
+        add(
+            cifar.corrupted_folder,
             all(map(storage.find, cifar.corrupted_files)),
             partial(download_official_corruptions, cifar, storage),
         )
@@ -50,9 +78,9 @@ def inventory(storage: Storage) -> dict[str, Resource]:
         ("cifar10.1", CIFAR10_1_FILES, load_cifar10_1),
         ("frost", FROST_FILES, frost_overlays),
     ):
-        resources[name] = Resource(
-            all(storage.find(file.name) for file in files), partial(load, storage)
-        )
+        add(name, all(storage.find(file.name) for file in files), partial(load, storage))
+    parts = {f"{name}-{part}" for name in CROSS_DOMAIN for part in ("val", "train")}
+    resources |= {name: _file_set(name, storage) for name in FILE_SETS if name not in parts}
     for name in OPENAI_WEIGHTS:
-        resources[name] = Resource(_has_weights(name), partial(openai_weights_file, name))
+        add(name, _has_weights(name), partial(openai_weights_file, name))
     return resources

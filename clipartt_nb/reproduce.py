@@ -50,8 +50,16 @@ def _execute(name: str, parameters: dict[str, Any]) -> Any:
             config=Config({"KernelManager": sockets}),
         )
 
-# %% ../nbs/91_reproduce.ipynb #e58df18b
-NOTEBOOKS = {"clipartt-table-8": "clipartt_table_08", "demo": "demo"}
+# %% ../nbs/91_reproduce.ipynb #96365eef
+NOTEBOOKS = {
+    "clipartt-table-8": "clipartt_table_08",
+    "taea-table-1": "taea_table_1",
+    "taea-table-2": "taea_table_2",
+    "taea-table-3": "taea_table_3",
+    "taea-figure-2": "taea_figure_2",
+    "taea-readings": "taea_readings",
+    "demo": "demo",
+}
 
 
 class NotebookError(ChildProcessError):

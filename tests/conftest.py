@@ -1,8 +1,12 @@
-"""Shared fixtures: a tiny random CLIP, isolated folders, and the optional reference files."""
+"""Shared fixtures: a tiny random CLIP, isolated folders, a local server, and reference files."""
 
+import hashlib
 import json
 import os
+import threading
 from dataclasses import replace
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import open_clip
@@ -12,6 +16,7 @@ from safetensors.torch import save_file
 
 from clipartt_nb.clip.backbones import load_backbone
 from clipartt_nb.data.sample import load_sample
+from clipartt_nb.download import Download
 from clipartt_nb.files import Storage
 
 REPOSITORY = Path(__file__).parents[1]
@@ -43,13 +48,13 @@ def shared(request):
 
 
 @pytest.fixture(autouse=True)
-def storage(tmp_path, monkeypatch):
+def storage(tmp_path, monkeypatch, request):
     """Every test works in an empty folder, and downloads no data unless it says so."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CLIPARTT_DATA", str(tmp_path / "data"))
     monkeypatch.setenv("CLIPARTT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("CLIPARTT_OFFLINE", "1")
-    return Storage()
+    return Storage(offline="publish" not in request.fixturenames)
 
 
 @pytest.fixture(params=DEVICES)
@@ -95,3 +100,33 @@ def tiny_openai(tiny):
 @pytest.fixture(scope="session")
 def sample():
     return load_sample(crops_per_class=3)
+
+
+class Handler(SimpleHTTPRequestHandler):
+    def copyfile(self, source, destination):
+        destination.write(source.read(10 if "cut" in self.path else -1))
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def site(tmp_path):
+    (tmp_path / "site").mkdir()
+    return tmp_path / "site"
+
+
+@pytest.fixture
+def publish(site, storage, monkeypatch):
+    """Describe a file of `site` as a download from a local server."""
+    monkeypatch.delenv("CLIPARTT_OFFLINE")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=site)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        yield lambda name: Download(name, f"{address}/{name}", checksum(site / name))
+        server.shutdown()
+
+
+def checksum(path):
+    return f"md5:{hashlib.md5(path.read_bytes()).hexdigest()}"

@@ -29,7 +29,7 @@ def test_pinned_models_equal_open_clips_own(name, sample, device):
             torch.stack([preprocess(image) for image in images]), tokens
         )
     engine = Engine(load_backbone(name), device, "fp32")
-    logits = Batch(Task(engine, sample.classes), engine.preprocess(images)).zero_shot_logits
+    logits = Batch(Task(engine, sample.classes), images).zero_shot_logits
     tolerance = 1e-3 if device == "cpu" else 0.05  # cuDNN's convolutions default to TF32
     assert_close(logits.cpu(), scale * image_features @ text_features.T, atol=tolerance, rtol=0)
 

@@ -106,6 +106,11 @@ def test_two_classes_lower_top_k(classifier, sample):
     assert torch.equal(logits, classifier("clipartt", "cat,ship", top_k=1).logits(sample.images))
 
 
+def test_small_batches_get_a_warning(classifier, sample):
+    with pytest.warns(UserWarning, match="batches of 32 images or fewer"):
+        classifier("clipartt", steps=1).logits(sample.images)
+
+
 def test_a_resnet_does_not_adapt_to_one_image(tiny_resnet, sample):
     tent, zero_shot = (Classifier(CLASSES, name, tiny_resnet) for name in ("tent", "zero-shot"))
     with pytest.warns(UserWarning, match="no batch statistics"):

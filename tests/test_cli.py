@@ -39,7 +39,7 @@ def test_json_is_one_object_with_the_mean_over_seeds(tiny, capsys):
         ("evaluate --method tent --dataset cifar100", "save it as"),
         ("reproduce clipartt-table-88", "did you mean 'clipartt-table-8'"),
         ("reproduce all --output-dir file/below", "cannot write to file/below"),
-        ("benchmark --images 0", "batch_size"),
+        ("benchmark --images 0", "at least 1"),
         ("data cifar", "unknown name 'cifar'"),
     ],
 )

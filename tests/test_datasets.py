@@ -1,57 +1,24 @@
 """Loaders and downloads, on small sets in the real layouts and a local server."""
 
-import hashlib
 import pickle
 import tarfile
-import threading
 from dataclasses import replace
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
+from conftest import checksum
 
 from clipartt_nb.cli import main
 from clipartt_nb.data import cifar
 from clipartt_nb.data.catalog import Split, load_clean, load_split
 from clipartt_nb.data.corruptions import CORRUPTIONS
-from clipartt_nb.download import Download, MissingDataError, fetch
+from clipartt_nb.download import MissingDataError, fetch
 from clipartt_nb.files import Storage
 
 SIZE = 12
 IMAGES = np.random.default_rng(0).integers(256, size=(SIZE, 32, 32, 3), dtype=np.uint8)
 LABELS = np.arange(SIZE) % 3
 CLASSES = ["cat", "pickup_truck", "ship"]
-
-
-class Handler(SimpleHTTPRequestHandler):
-    def copyfile(self, source, destination):
-        destination.write(source.read(10 if "cut" in self.path else -1))
-
-    def log_message(self, *arguments):
-        pass
-
-
-@pytest.fixture
-def site(tmp_path):
-    (tmp_path / "site").mkdir()
-    return tmp_path / "site"
-
-
-@pytest.fixture
-def publish(site, monkeypatch):
-    """Describe a file of `site` as a download from a local server."""
-    monkeypatch.delenv("CLIPARTT_OFFLINE")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=site)) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        yield lambda name: Download(name, f"{address}/{name}", checksum(site / name))
-        server.shutdown()
-
-
-def checksum(path):
-    return f"md5:{hashlib.md5(path.read_bytes()).hexdigest()}"
 
 
 def pack(site, archive, folder):
@@ -122,6 +89,7 @@ def test_a_failed_download_leaves_nothing_and_says_what_to_do(
         path.unlink()
     elif fault == "offline":
         monkeypatch.setenv("CLIPARTT_OFFLINE", "1")
+        storage = Storage()
     with pytest.raises(MissingDataError) as error:
         fetch(file, storage)
     assert f"Download {file.url} and save it as {storage.data_dir / file.name}" in str(error.value)

@@ -1,10 +1,10 @@
 """Each of the engine's savings against the plain loop, on a tiny random CLIP."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 import torch
-from PIL.Image import fromarray
 from torch.testing import assert_close
 
 from clipartt_nb.clip.backbones import load_backbone
@@ -12,6 +12,7 @@ from clipartt_nb.engine import linear, norm_tuning
 from clipartt_nb.engine.cache import Cache
 from clipartt_nb.engine.image_tower import ImageTower, StockTower, ViTTower, chunk_sizes
 from clipartt_nb.engine.precision import choose_precision
+from clipartt_nb.engine.resnet import FrozenResNet
 from clipartt_nb.engine.task import Batch, Engine, Task
 from clipartt_nb.methods.clipartt import Clipartt
 from clipartt_nb.methods.tent import Tent
@@ -24,8 +25,7 @@ METHODS = pytest.mark.parametrize("method", [Tent(steps=3), Clipartt(steps=3)], 
 def make_batch(backbone, sample, device="cpu", precision="fp32", cache=None):
     engine = Engine(backbone, device, precision)
     engine.image_tower.chunk_size = 7
-    pixels = engine.preprocess(map(fromarray, sample.images))
-    return Batch(Task(engine, sample.classes), pixels, cache)
+    return Batch(Task(engine, sample.classes, cache=cache), sample.images)
 
 
 def assert_matches_plain_loop(method, batch, folder):
@@ -58,6 +58,17 @@ def test_resnet_adapts_on_whole_batch_statistics(method, tiny_resnet, sample):
     batch = make_batch(backbone, sample)
     assert_matches_plain_loop(method, batch, tiny_resnet)
     assert_close(batch.features, backbone.model.encode_image(batch.pixels, normalize=True))
+
+
+@pytest.mark.parametrize("onednn", [False, torch.backends.mkldnn.is_available()])
+def test_the_folded_resnet(onednn, tiny_resnet, sample, device, monkeypatch):
+    monkeypatch.setattr(linear, "prefers_onednn", lambda device: onednn and device == CPU)
+    backbone = replace(load_backbone(tiny_resnet), is_openai=True)
+    exact, rounded = (make_batch(backbone, sample, device, name) for name in ("fp32", "bf16"))
+    assert isinstance(exact.task.engine.frozen_tower, FrozenResNet)
+    stock = backbone.model.encode_image(exact.pixels, normalize=True)
+    assert_close(exact.features.cpu(), stock, atol=1e-4, rtol=0)
+    assert 0 < (rounded.features.cpu() - stock).abs().max() < 5e-3
 
 
 def test_recomputation_changes_memory_and_not_the_result(tiny_openai, sample, monkeypatch):
@@ -101,7 +112,7 @@ def test_an_interrupted_run_leaves_the_model_alone(tiny_openai, sample):
     before = batch.features
     with pytest.raises(KeyboardInterrupt):
         Interrupted()(batch)
-    assert torch.equal(Batch(batch.task, batch.pixels).features, before)
+    assert torch.equal(Batch(batch.task, sample.images).features, before)
     assert_close(tiny_openai.model.state_dict(), weights, atol=0, rtol=0)
 
 
@@ -114,8 +125,8 @@ def test_cached_features_serve_any_order_but_only_their_precision(tiny_openai, s
     cache = Cache(tmp_path)
     batch = make_batch(tiny_openai, sample, cache=cache)
     features = batch.features
-    batch.task.engine.image_tower = None  # encoding again would fail
-    assert torch.equal(Batch(batch.task, batch.pixels.flip(0), cache).features, features.flip(0))
+    batch.task.engine.frozen_tower = None  # encoding again would fail
+    assert torch.equal(Batch(batch.task, sample.images[::-1]).features, features.flip(0))
     rounded = make_batch(tiny_openai, sample, precision="bf16", cache=cache).features
     assert not torch.equal(rounded, features)
 

@@ -7,7 +7,8 @@ import pytest
 from PIL import Image
 from PIL.ExifTags import Base
 
-from clipartt_nb.data.photos import UnreadableImageError, as_seen, read_photo
+from clipartt_nb.data.images import Images, UnreadableImageError
+from clipartt_nb.data.photos import as_seen, read_photo
 
 RAMP = np.add.outer(np.arange(40) * 3, np.arange(60) * 2).astype(np.uint8)
 GREY = np.stack([RAMP] * 3, axis=-1)
@@ -60,7 +61,7 @@ def test_a_truncated_jpeg_is_an_error():
     Image.fromarray(COLOUR).save(path)
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(UnreadableImageError, match="cut.jpg.*truncated"):
-        read_photo(path)
+        Images([path], read_photo)[0]
 
 
 def test_a_strip_is_cut_before_resizing():

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from PIL.Image import fromarray
 from torch.nn import functional
 
 from clipartt_nb import Classifier
@@ -22,8 +21,7 @@ def load_reference(shared, size):
 
 
 def reference_batch(reference, engine):
-    pixels = engine.preprocess(map(fromarray, reference["images"]))
-    return Batch(Task(engine, reference["classes"]), pixels)
+    return Batch(Task(engine, reference["classes"]), reference["images"])
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -54,6 +52,20 @@ def test_single_targets(shared, device, target):
     )
     expected = reference[f"clipartt_{target}_target_logits_1"]
     assert_allclose(classifier.logits(reference["images"]), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("dataset", ["eurosat", "caltech101"])
+@pytest.mark.parametrize("step", [1, 7, 600])
+@pytest.mark.parametrize(
+    ("method", "settings", "key"),
+    [("tda", {}, "logits"), ("taea", {"adapter": False}, "logits_negative_cache_only")],
+)
+def test_caches(shared, device, dataset, step, method, settings, key):
+    reference = np.load(shared / "reference" / f"tda_{dataset}.npz")
+    images, text = (torch.tensor(reference[f"{n}_features"]).to(device) for n in ("image", "text"))
+    stream = make_method(method, **settings).for_dataset(dataset).start(text, length=600)
+    logits = torch.cat([stream.feed(part) for part in images.split(step)])
+    assert_allclose(logits.cpu(), reference[key], atol=1e-3, rtol=0)
 
 
 def emulate_bf16(monkeypatch):

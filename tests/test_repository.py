@@ -23,7 +23,7 @@ from clipartt_nb.reproduce import NOTEBOOKS
 LAYERS = [
     *["files", "download", "hashing", "settings"],
     *["clip", "data", "engine", "methods", "theory", "runs", "report", "speed"],
-    *["classifier", "reproduce", "inventory", "commands", "cli"],
+    *["classifier", "folder", "reproduce", "inventory", "commands", "cli"],
 ]
 
 

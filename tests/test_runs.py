@@ -37,9 +37,9 @@ def batch_sizes(monkeypatch):
     """The size of every batch that is computed."""
     sizes, predict = [], evaluate._predict
 
-    def counting(method, task, images, cache):
+    def counting(method, task, images, progress):
         sizes.append(len(images))
-        return predict(method, task, images, cache)
+        return predict(method, task, images, progress)
 
     monkeypatch.setattr(evaluate, "_predict", counting)
     return sizes
@@ -98,7 +98,7 @@ def test_labels_do_not_reach_the_method(evaluator, monkeypatch, sample):
 def finished_batches(storage):
     path = storage.cache_dir / "arrays.sqlite"
     with suppress(sqlite3.Error), closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True)) as db:
-        return db.execute("SELECT count(*) FROM arrays").fetchone()[0]
+        return db.execute("SELECT count(*) FROM arrays WHERE key LIKE '%/%'").fetchone()[0]
     return 0
 
 
@@ -125,7 +125,7 @@ def test_a_killed_run_resumes_to_the_same_record(evaluator, tiny, storage, batch
     ("damage", "message"),
     [
         (lambda text: text[:50], "is damaged"),
-        (lambda text: json.dumps(json.loads(text) | {"correct": [1]}), "is damaged"),
+        (lambda text: json.dumps(json.loads(text) | {"labels": [1]}), "is damaged"),
         (lambda text: json.dumps(json.loads(text) | {"format": 2}), "format 2: upgrade"),
     ],
 )

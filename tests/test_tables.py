@@ -14,36 +14,45 @@ from scipy import stats
 
 from clipartt_nb.cli import main
 from clipartt_nb.methods.registry import make_method
+from clipartt_nb.report.claims import Claim
+from clipartt_nb.report.exhibit import Report
 from clipartt_nb.report.grid import Grid, corruption_rows, measure
 from clipartt_nb.report.intervals import accuracy_estimate, gain_estimate
 from clipartt_nb.report.options import Options
+from clipartt_nb.report.summary import summarise
 from clipartt_nb.report.table import Table, published
-from clipartt_nb.runs.records import Inputs, Record, RecordStore, Request
+from clipartt_nb.runs.records import Inputs, Record, RecordStore, Request, read_record
 
 ROWS = corruption_rows("cifar10")
-GRID = Grid(ROWS, {"CLIP": make_method("zero-shot"), "TENT": make_method("tent"), "TPT": None})
+GRID = Grid(
+    ROWS,
+    {"CLIP": make_method("zero-shot"), "TENT": make_method("tent"), "TPT": make_method("tpt")},
+    averaged=list(ROWS),
+)
 
 
-def store(row, source="regenerated", seed=0, correct=(1, 1, 1, 0)):
-    """A made-up TENT record on four images, of which zero-shot gets one right."""
+def store(row, source="regenerated", seed=0, correct=(1, 1, 1, 0), method="tent"):
+    """A made-up record on four images, of which zero-shot gets one right."""
     split = ROWS[row].model_copy(update={"limit": 4, "seed": seed})
     record = Record(
-        request=Request.of(make_method("tent"), "ViT-B/32", split),
+        request=Request.of(make_method(method), "ViT-B/32", split),
         inputs=Inputs(weights="", precision="fp32", templates=[], source=source, images=""),
         environment={},
         finished=datetime.now(UTC),
         seconds=0,
         image_ids=range(4),
-        predictions=[0] * 4,
-        correct=correct,
+        classes=["wrong", "right"],
+        labels=[1] * 4,
+        predictions=correct,
         zero_shot_correct=[1, 0, 0, 0],
     )
     RecordStore(Path("results")).save(record)
 
 
 def render(**options):
-    found = measure(GRID, Options(compute=False, limit=4, **options))
-    return Table(found, published("clipartt_table_08"))
+    return Table(
+        *measure(Options(compute=False, limit=4, **options), GRID), published("clipartt_table_08")
+    )
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -77,17 +86,46 @@ def test_published_values_never_fill_a_measured_cell():
     store("Fog")
     table = render()
     assert table.cells["accuracy"].count() == 1
-    fog = next(line for line in table.render("github").splitlines() if "Fog" in line)
+    fog = next(line for line in table.accuracies().render("github").splitlines() if "Fog" in line)
     cells = [cell.strip() for cell in fog.split("|")[2:-1]]
     assert cells == ["4 regenerated", "--", "67.04", "75.00 [30.1, 95.4]", "77.39", "--", "64.31"]
     assert "not the official files" in table.caption and "subset" in table.caption
 
 
 def test_names_stay_text():
-    table = Table(measure(Grid(ROWS, {"<b>&_%": None}), Options(compute=False)))
-    table.save(Path(), "table")
-    assert "<b>" not in table.html() and table.html().count("&lt;b&gt;&amp;") == 2
+    table = Table(*measure(Options(compute=False), Grid(ROWS, {"<b>&_%": make_method("tent")})))
+    page = Report(Path(), "table").show("Title", table.accuracies("<b>&_%"))._repr_html_()
+    assert "<b>" not in page and page.count("&lt;b&gt;&amp;") == 2
     assert Path("table.tex").read_text().count(r"\&\_\%") == 2
+
+
+def test_rows_of_other_sizes_count_equally_in_an_average():
+    store("Fog", correct=[1] * 4)
+    (small,) = map(read_record, Path("results").rglob("*.json"))
+    lists = {"labels": [1] * 40, "predictions": [0] * 40, "zero_shot_correct": [0] * 40}
+    large = small.model_copy(update=lists | {"image_ids": list(range(4, 44))})
+    assert summarise([small, large])["accuracy"] == pytest.approx(50)
+    assert summarise([small, large])["gain"] == pytest.approx(37.5)
+
+
+def test_a_claim_pairs_two_methods_on_the_same_images():
+    store("Fog", correct=[1, 1, 1, 0])
+    store("Fog", correct=[1, 0, 0, 0], method="zero-shot")
+    table = render()
+    assert Claim(table, "TENT", "CLIP", "Fog").measured().value == 50
+    assert Claim(table, "TENT", "CLIP", "Fog").line()[2:] == [
+        "+10.35",
+        "too few images to tell, on regenerated corruptions",
+    ]
+    assert Claim(table, "TENT", "CLIP").line()[1:] == ["--", "+8.34", "data missing"]
+
+
+@pytest.mark.parametrize("table", ["1_rn50", "1_vit", "2_rn50", "2_vit"])
+def test_taeas_figures_match_their_printed_averages(table):
+    paper = published(f"taea_table_{table}")
+    errors = (paper.drop("Average").mean() - paper.loc["Average"]).abs()
+    misprinted = ["DiffTPT"] if table.endswith("vit") else []  # listed in papers/README.md
+    assert errors.index[errors > 0.011].tolist() == misprinted
 
 
 def test_render_only_writes_every_form_from_the_committed_records(capsys):
@@ -114,8 +152,8 @@ def test_table_8_computes_on_real_data_and_goes_on_without_some(shared, capsys):
     options = ["--limit", "2", "--rows", "CIFAR-10.1,Frost", "--data-dir", str(shared / "data")]
     assert main(["reproduce", "clipartt-table-8", *options]) == 0
     cells = pd.read_csv("reports/clipartt-table-8.csv").dropna(subset="accuracy")
-    assert cells["method"].tolist() == ["CLIP", "LAME", "TENT", "CLIPArTT"]
-    assert set(cells["row"]) == {"Frost"} and len(list(Path("results").rglob("*.json"))) == 4
+    assert cells["method"].tolist() == ["CLIP", "LAME", "TENT", "TPT", "CLIPArTT"]
+    assert set(cells["row"]) == {"Frost"} and len(list(Path("results").rglob("*.json"))) == 5
     printed = capsys.readouterr()
     assert "Data missing: CIFAR-10.1" in printed.out and "cifar10.1_v6_data.npy" in printed.err
     notebook = nbformat.read("reports/clipartt-table-8.ipynb", 4)

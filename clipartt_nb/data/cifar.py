@@ -6,7 +6,7 @@
 __all__ = ['CIFAR10_CLASSES', 'CIFAR', 'CIFAR10_1_FILES', 'Cifar', 'load_cifar', 'load_cifar10_1', 'load_official_corruption',
            'download_official_corruptions']
 
-# %% ../../nbs/data/04_cifar.ipynb #3e7239ca
+# %% ../../nbs/data/04_cifar.ipynb #90097641
 import pickle
 import shutil
 import tarfile
@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from .corruptions import CORRUPTIONS, SIZE
 from .imageset import ImageSet, Pixels, in_content_order
-from ..download import Download, MissingDataError, fetch, verified
+from ..download import Download, MissingDataError, discard, fetch, verified
 from ..files import Storage, reading, write_atomically
 
 # %% ../../nbs/data/04_cifar.ipynb #e2e78387
@@ -174,7 +174,7 @@ def load_official_corruption(
         np.array(images[rows]), np.array(labels[rows]), load_cifar(cifar, storage).classes
     )
 
-# %% ../../nbs/data/04_cifar.ipynb #db5e8c48
+# %% ../../nbs/data/04_cifar.ipynb #ef66e4ba
 def download_official_corruptions(cifar: Cifar, storage: Storage) -> None:
     """Fetch the 2.9 GB archive, and unpack each missing file under a temporary name first."""
     if not (missing := [name for name in cifar.corrupted_files if not storage.find(name)]):
@@ -186,5 +186,4 @@ def download_official_corruptions(cifar: Cifar, storage: Storage) -> None:
         for name in missing:
             archive.extract(name, staging, filter="data")
             shutil.move(Path(staging, name), storage.downloads / name)
-    if source.parent == storage.downloads != storage.data_dir:
-        source.unlink()
+    discard(source, storage)

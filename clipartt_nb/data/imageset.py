@@ -5,28 +5,31 @@
 # %% auto #0
 __all__ = ['Pixels', 'ImageSet', 'in_content_order']
 
-# %% ../../nbs/data/01_imageset.ipynb #7b3ac6d6
+# %% ../../nbs/data/01_imageset.ipynb #232cafe1
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..clip.prompts import PHOTO_TEMPLATE
+from .images import file_key
 from ..hashing import digest, generator
 
-# %% ../../nbs/data/01_imageset.ipynb #47d274b4
+# %% ../../nbs/data/01_imageset.ipynb #21f3ab0d
 Pixels = NDArray[np.uint8]
 
 
 @dataclass(frozen=True, eq=False)
 class ImageSet:
-    """Small images with their labels."""
+    """Images with their labels, and the prompts that the benchmark uses."""
 
-    images: Pixels  # (images, height, width, 3)
+    images: NDArray[Any]  # uint8 pixels, (images, height, width, 3), or the paths of files
     labels: NDArray[np.int64]
     ids: NDArray[np.int64]  # shared by an image and its corrupted versions
     classes: tuple[str, ...]
+    templates: tuple[str, ...] = (PHOTO_TEMPLATE,)
     source: str = "official"  # or "regenerated", or "demo"
 
     def __len__(self) -> int:
@@ -39,9 +42,16 @@ class ImageSet:
         """The first `limit` images, or all, of a shuffle determined by `purpose`."""
         return self.take(generator("sample", *purpose).permutation(len(self))[:limit])
 
+    def few_shot(self, shots: int, *purpose: object) -> Self:
+        """Up to `shots` images of each class, drawn as `purpose` determines."""
+        shuffled = self.sample(None, "shots", *purpose)
+        rows = [np.flatnonzero(shuffled.labels == c)[:shots] for c in range(len(self.classes))]
+        return shuffled.take(np.concatenate(rows))
+
     def fingerprint(self) -> str:
         """Changes with any pixel, label, class name or the order."""
-        return digest(self.images, self.labels, self.classes)
+        content = list(map(file_key, self.images)) if self.images.ndim == 1 else self.images
+        return digest(content, self.labels, self.classes)
 
 # %% ../../nbs/data/01_imageset.ipynb #0a43343a
 def in_content_order(

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Method', 'NormTuning']
 
-# %% ../../nbs/methods/01_protocol.ipynb #e4d6e9e4
+# %% ../../nbs/methods/01_protocol.ipynb #560af193
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
@@ -18,14 +18,31 @@ from ..engine.norm_tuning import uses_batch_statistics
 from ..engine.task import Batch
 from ..settings import Settings
 
-# %% ../../nbs/methods/01_protocol.ipynb #1cbc0c36
+# %% ../../nbs/methods/01_protocol.ipynb #9550392d
 class Method(Settings):
     """The base of every method. Fields are its settings."""
 
     name: ClassVar[str]
     revision: ClassVar[int] = 1  # raise it when the code's results change, to retire old records
+    templates: ClassVar[tuple[str, ...] | None] = None  # its own prompts, in place of a data set's
 
-    batch_size: PositiveInt = 128
+    batch_size: PositiveInt | None = 128  # None takes the whole set as one batch
+
+    def changed(self, **settings: Any) -> Self:
+        """This method with other settings."""
+        return type(self)(**self._given() | settings) if settings else self
+
+    def _given(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
+    def preset(self, benchmark: str) -> dict[str, Any]:
+        """The settings that the method's paper uses for one benchmark only."""
+        return {}
+
+    def for_dataset(self, dataset: str) -> Self:
+        """This method with its `preset`, except where a setting was given."""
+        preset = self.preset(dataset.removesuffix("-val").removesuffix("-train"))
+        return self.changed(**preset | self._given()) if preset else self
 
     @abstractmethod
     def predict(self, batch: Batch) -> Tensor:
@@ -42,7 +59,7 @@ class Method(Settings):
             raise ValueError(f"{self.name} gave logits that are not finite, with {self}")
         return logits
 
-# %% ../../nbs/methods/01_protocol.ipynb #3e60a272
+# %% ../../nbs/methods/01_protocol.ipynb #b7a15af9
 class NormTuning(Method):
     """The base of methods that fit the image encoder's norm layers to each batch."""
 
@@ -57,6 +74,10 @@ class NormTuning(Method):
 
     def trajectory(self, batch: Batch) -> Iterator[Tensor]:
         """Class logits after 0, 1, ... `steps` updates."""
+        return map(batch.task.logits, self.feature_trajectory(batch))
+
+    def feature_trajectory(self, batch: Batch) -> Iterator[Tensor]:
+        """Image features after 0, 1, ... `steps` updates."""
         return batch.tune(
             lambda features: self.loss(features, batch),
             self.steps,

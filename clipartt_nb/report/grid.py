@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Grid', 'corruption_rows', 'Measurements', 'evaluator_for', 'measure']
 
-# %% ../../nbs/report/03_grid.ipynb #2c51eca9
+# %% ../../nbs/report/03_grid.ipynb #74188dce
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
@@ -15,19 +15,23 @@ from ..data.catalog import Split
 from ..data.corruptions import CORRUPTIONS
 from ..download import MissingDataError
 from ..methods.protocol import Method
-from .options import Options
+from .options import PROFILES, Options, Profile
 from ..runs.evaluate import Evaluator
 from ..runs.records import Record, RecordStore, Request
 from ..settings import one_of
 
-# %% ../../nbs/report/03_grid.ipynb #850e9b1d
+# %% ../../nbs/report/03_grid.ipynb #d36ddc15
 @dataclass(frozen=True)
 class Grid:
-    """The layout of a table. A column of `None` is a method that is not implemented."""
+    """The layout of a table."""
 
     rows: Mapping[str, Split]
-    columns: Mapping[str, Method | None]
+    columns: Mapping[str, Method]
     backbone: str = "ViT-B/32"
+    averaged: Sequence[str] = ()  # the rows of its average, if it has one
+    profiles: Mapping[str, Profile] = field(default_factory=PROFILES.copy)
+    templates: tuple[str, ...] | None = None  # in place of the protocol's
+    timed: bool = False
 
 
 def corruption_rows(dataset: str) -> dict[str, Split]:
@@ -37,33 +41,28 @@ def corruption_rows(dataset: str) -> dict[str, Split]:
     }
     return {title: Split(dataset=dataset, corruption=name) for name, title in titles.items()}
 
-# %% ../../nbs/report/03_grid.ipynb #c52742f9
+# %% ../../nbs/report/03_grid.ipynb #7f0d4589
 def _stored(request: Request, options: Options) -> Record | None:
     def is_allowed(record: Record) -> bool:
-        right_source = request.split.corruption is None or options.corruptions in (
-            "auto",
-            record.inputs.source,
-        )
+        is_clean = request.split.corruption is None
+        right_source = is_clean or options.corruptions in ("auto", record.inputs.source)
         return right_source and options.precision in ("auto", record.inputs.precision)
 
     def preference(record: Record) -> tuple[object, ...]:
-        return (
-            record.inputs.source == "official",
-            record.inputs.precision == "fp32",
-            record.finished,
-        )
+        inputs = record.inputs
+        return inputs.source == "official", inputs.precision == "fp32", record.finished
 
     records = RecordStore(options.results_dir).answers(request)
     return max(filter(is_allowed, records), key=preference, default=None)
 
-# %% ../../nbs/report/03_grid.ipynb #f6d3913c
+# %% ../../nbs/report/03_grid.ipynb #773a0e26
 @dataclass
 class Measurements:
-    """The records of a grid. A cell is present only if every seed is."""
+    """The records of a grid, by (row, column). A cell is present only if every seed is."""
 
     grid: Grid
-    cells: dict[tuple[str, str], list[Record]] = field(default_factory=dict)  # by (row, column)
-    missing_data: dict[str, MissingDataError] = field(default_factory=dict)  # by row
+    cells: dict[tuple[str, str], list[Record]] = field(default_factory=dict)
+    missing_data: dict[tuple[str, str], MissingDataError] = field(default_factory=dict)
 
 
 def evaluator_for(options: Options, backbone: str) -> Evaluator:
@@ -74,31 +73,42 @@ def evaluator_for(options: Options, backbone: str) -> Evaluator:
         options.precision,
         options.corruptions,
         options.storage,
+        options.progress,
     )
 
 
-def measure(grid: Grid, options: Options) -> Measurements:
-    """Compute the cells that `options` asks for, and look up the others."""
-    limit, seeds, chosen = options.extent
-    to_compute = (
-        [one_of(grid.rows, row, "row") for row in chosen or grid.rows] if options.compute else []
-    )
+def _measure_one(grid: Grid, options: Options) -> Measurements:
+    extent = options.extent(grid.profiles)
     evaluator, found = evaluator_for(options, grid.backbone), Measurements(grid)
     for (row, images), (column, method) in product(grid.rows.items(), grid.columns.items()):
-        if method is None:
-            continue
-        splits = [images.model_copy(update={"limit": limit, "seed": seed}) for seed in seeds]
-        if row in to_compute and row not in found.missing_data:
+        splits = [images.model_copy(update=change) for change in extent.runs(method.name)]
+        chosen = column in options.columns if options.columns else method.name not in extent.skipped
+        if options.compute and chosen and (extent.rows is None or row in extent.rows):
             try:
-                found.cells[row, column] = [evaluator.run(method, split) for split in splits]
+                runs = (
+                    evaluator.run(method, split, grid.templates, grid.timed) for split in splits
+                )
+                found.cells[row, column] = list(runs)
                 continue
             except MissingDataError as error:
-                found.missing_data[row] = error
-        stored = [_stored(Request.of(method, grid.backbone, split), options) for split in splits]
+                found.missing_data[row, column] = error
+        variant = {"templates": grid.templates, "timed": grid.timed}
+        stored = [_stored(Request.of(method, grid.backbone, s, **variant), options) for s in splits]
         if None not in stored:
             found.cells[row, column] = list(filter(None, stored))
-    for row, reason in found.missing_data.items():
-        if not found.cells:
-            raise reason
-        print(f"{row}: {reason}", file=sys.stderr)
     return found
+
+# %% ../../nbs/report/03_grid.ipynb #c028eb25
+def measure(options: Options, *grids: Grid) -> list[Measurements]:
+    """Compute the cells that `options` asks for, and look up the others."""
+    for row in options.rows or ():
+        one_of(["all", *dict.fromkeys(name for grid in grids for name in grid.rows)], row, "row")
+    for column in options.columns or ():
+        one_of(dict.fromkeys(name for grid in grids for name in grid.columns), column, "column")
+    measured = [_measure_one(grid, options) for grid in grids]
+    errors = {str(error): error for found in measured for error in found.missing_data.values()}
+    for message, error in errors.items():
+        if not any(found.cells for found in measured):
+            raise error
+        print(message, file=sys.stderr)
+    return measured

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Estimate', 'accuracy_estimate', 'gain_estimate']
 
-# %% ../../nbs/report/01_intervals.ipynb #019fbe1f
+# %% ../../nbs/report/01_intervals.ipynb #5f81b1c5
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from scipy.special import ndtri, stdtrit
 
-# %% ../../nbs/report/01_intervals.ipynb #0c1ba4a0
+# %% ../../nbs/report/01_intervals.ipynb #14cb5001
 class Estimate(NamedTuple):
     """A percentage and its 95% interval."""
 
@@ -21,24 +21,35 @@ class Estimate(NamedTuple):
     high: float
 
 
-def accuracy_estimate(correct: ArrayLike, image_ids: ArrayLike) -> Estimate:
+def _shares(
+    image_ids: ArrayLike, weights: ArrayLike
+) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+    """Each outcome's photograph, numbered from 0, and its share of the mean."""
+    photographs = np.unique(image_ids, return_inverse=True)[1]
+    shares = np.broadcast_to(np.asarray(weights, float), photographs.shape)
+    return photographs, shares / shares.sum()
+
+
+def accuracy_estimate(correct: ArrayLike, image_ids: ArrayLike, weights: ArrayLike = 1) -> Estimate:
     """The share of `correct` outcomes."""
-    share, count, z = float(np.mean(np.asarray(correct))), len(np.unique(image_ids)), ndtri(0.975)
+    photographs, shares = _shares(image_ids, weights)
+    share, z = min(float(shares @ np.asarray(correct)), 1), ndtri(0.975)
+    count = 1 / np.square(np.bincount(photographs, shares)).sum()  # Kish's effective size
     centre = (share + z**2 / (2 * count)) / (1 + z**2 / count)
     radius = z * np.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2) / (1 + z**2 / count)
     return Estimate(100 * share, 100 * (centre - radius), 100 * (centre + radius))
 
-# %% ../../nbs/report/01_intervals.ipynb #8b56e387
+# %% ../../nbs/report/01_intervals.ipynb #10995db7
 def gain_estimate(
-    correct: ArrayLike, baseline_correct: ArrayLike, image_ids: ArrayLike
+    correct: ArrayLike, baseline_correct: ArrayLike, image_ids: ArrayLike, weights: ArrayLike = 1
 ) -> Estimate:
     """The points gained over a baseline on the same images."""
+    photographs, shares = _shares(image_ids, weights)
     changes = 100 * (np.asarray(correct, float) - np.asarray(baseline_correct, float))
-    gain = float(changes.mean())
-    deviations = np.bincount(np.unique(image_ids, return_inverse=True)[1], weights=changes - gain)
+    gain = round(float(shares @ changes), 9) + 0.0  # an exact tie is never -0.00
+    deviations = np.bincount(photographs, shares * (changes - gain))
     count = len(deviations)
     if count < 2:
         return Estimate(gain, -100, 100)
-    error = np.sqrt(count / (count - 1) * (deviations**2).sum()) / len(changes)
-    radius = stdtrit(count - 1, 0.975) * error
+    radius = stdtrit(count - 1, 0.975) * np.sqrt(count / (count - 1) * (deviations**2).sum())
     return Estimate(gain, max(gain - radius, -100), min(gain + radius, 100))

@@ -21,7 +21,7 @@ from ..hashing import digest
 from ..methods.protocol import Method
 from ..settings import Settings
 
-# %% ../../nbs/runs/01_records.ipynb #51a5571b
+# %% ../../nbs/runs/01_records.ipynb #0ae56713
 class Request(Settings):
     """What was asked for."""
 
@@ -30,16 +30,19 @@ class Request(Settings):
     settings: dict[str, Any]
     backbone: str
     split: Split
+    templates: tuple[str, ...] | None = None  # if not the method's or the data set's own
+    timed: bool = False  # no cache is used, so that `seconds` is the method's cost
 
     @classmethod
-    def of(cls, method: Method, backbone: str, split: Split) -> Self:
-        settings = method.model_dump(mode="json")
+    def of(cls, method: Method, backbone: str, split: Split, **variant: Any) -> Self:
+        settings = method.for_dataset(split.dataset).model_dump(mode="json")
         return cls(
             method=method.name,
             revision=method.revision,
             settings=settings,
             backbone=backbone,
             split=split,
+            **variant,
         )
 
 
@@ -51,14 +54,16 @@ class Inputs(Settings):
     templates: tuple[str, ...]
     source: str  # of the images: official, regenerated or demo
     images: str  # a hash of pixels, labels, class names and order
+    training: str | None = None  # a hash of what a few-shot method learned from
+    device: str | None = None  # of a timed run
 
 
 def run_key(request: Request, inputs: Inputs) -> str:
     return digest(request.model_dump(mode="json"), inputs.model_dump(mode="json"))[:20]
 
-# %% ../../nbs/runs/01_records.ipynb #063622dd
+# %% ../../nbs/runs/01_records.ipynb #5fe2d0bf
 class Record(BaseModel):
-    """A finished run. The four lists have one entry for each image, in the order seen."""
+    """A finished run. The last four lists have one entry for each image, in the order seen."""
 
     format: Literal[1] = 1
     request: Request
@@ -66,17 +71,22 @@ class Record(BaseModel):
     environment: dict[str, str]  # versions and device: stored, but not part of the key
     finished: datetime
     seconds: float
+    classes: list[str]
     image_ids: list[int]
+    labels: list[int]
     predictions: list[int]
-    correct: list[Literal[0, 1]]
     zero_shot_correct: list[Literal[0, 1]]
 
     @model_validator(mode="after")
     def _aligned(self) -> Self:
-        columns = (self.image_ids, self.predictions, self.correct, self.zero_shot_correct)
+        columns = (self.image_ids, self.labels, self.predictions, self.zero_shot_correct)
         if len({len(column) for column in columns}) != 1 or not self.image_ids:
             raise ValueError("the per-image lists must be of one length, and not empty")
         return self
+
+    @property
+    def correct(self) -> list[int]:
+        return [int(a == b) for a, b in zip(self.predictions, self.labels, strict=True)]
 
     @property
     def accuracy(self) -> float:
