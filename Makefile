@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo lab test check export
+.PHONY: demo lab docs test check export
 
 demo: .venv/.package
 	$(BIN)/clipartt demo
@@ -16,14 +16,18 @@ test: check
 check: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy clipartt_nb
-	$(BIN)/clipartt data ViT-B/32
+	$(BIN)/mypy clipartt_nb scripts
+	$(BIN)/clipartt data ViT-B/32 RN50
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
 
 export: .venv/.dev
 	$(BIN)/ruff format .
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
+	$(BIN)/python scripts/pages.py readme
+
+docs: .venv/.dev
+	$(BIN)/python scripts/pages.py site
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -86,7 +86,7 @@ _SHARED_OPTIONS: dict[str, dict[str, Any]] = {
 _RUNNING = "device precision cache-dir results-dir"
 _SAMPLING = "limit seeds corruptions data-dir"
 
-# %% ../nbs/94_cli.ipynb #a1b72460
+# %% ../nbs/94_cli.ipynb #bbf5859d
 def build_parser() -> ArgumentParser:
     parser = _Parser(prog="clipartt", description="Test-time adaptation of CLIP.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -131,7 +131,7 @@ def build_parser() -> ArgumentParser:
         "tables",
         nargs="+",
         metavar="ID",
-        help="clipartt-table-8, taea-table-1 to -3, taea-figure-2, taea-readings, or all",
+        help="clipartt-table-2 to -19, taea-table-1 to -3, taea-figure-2, taea-readings, or all",
     )
     add(
         "--profile",

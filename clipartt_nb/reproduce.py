@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NOTEBOOKS', 'NotebookError', 'reproduce']
 
-# %% ../nbs/91_reproduce.ipynb #4d8acfe6
+# %% ../nbs/91_reproduce.ipynb #128ef08d
 import os
 import sys
 import tempfile
@@ -20,6 +20,7 @@ from jupyter_client.manager import AsyncKernelManager
 from nbconvert import HTMLExporter
 from traitlets.config import Config
 
+from .download import MissingDataError
 from .files import check_writable, write_atomically
 from .report.options import Options
 from .settings import one_of
@@ -50,9 +51,9 @@ def _execute(name: str, parameters: dict[str, Any]) -> Any:
             config=Config({"KernelManager": sockets}),
         )
 
-# %% ../nbs/91_reproduce.ipynb #96365eef
+# %% ../nbs/91_reproduce.ipynb #f1d0dc4a
 NOTEBOOKS = {
-    "clipartt-table-8": "clipartt_table_08",
+    **{f"clipartt-table-{number}": f"clipartt_table_{number:02}" for number in range(2, 20)},
     "taea-table-1": "taea_table_1",
     "taea-table-2": "taea_table_2",
     "taea-table-3": "taea_table_3",
@@ -65,6 +66,10 @@ NOTEBOOKS = {
 class NotebookError(ChildProcessError):
     """A cell of a table notebook failed."""
 
+    def __init__(self, table_id: str, kind: str, message: str) -> None:
+        super().__init__(f"{table_id}: {kind}: {message}")
+        self.lacks_data = kind == MissingDataError.__name__
+
 
 def reproduce(table_id: str, options: Options) -> Path:
     """Execute a notebook, and return the path of its page. Its other files share that stem."""
@@ -73,7 +78,7 @@ def reproduce(table_id: str, options: Options) -> Path:
     try:
         notebook = _execute(name, options.model_dump(mode="json", exclude_unset=True))
     except papermill.PapermillExecutionError as error:
-        raise NotebookError(f"{table_id}: {error.ename}: {error.evalue}") from error
+        raise NotebookError(table_id, error.ename, error.evalue) from error
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]

@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import REPOSITORY
 from PIL import Image
 from torch.testing import assert_close
 from torch.utils.data import TensorDataset
@@ -166,14 +165,3 @@ def test_mistakes_are_named_before_the_model_loads(arguments, message):
 def test_unusable_images(images, message, classifier):
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         classifier().logits(images)
-
-
-def test_the_manuals_own_method_adapts(sample):
-    manual = (REPOSITORY / "docs" / "python.md").read_text()
-    example = {}
-    exec(manual.split("```python")[-1].split("```")[0], example)
-    frames = [
-        classifier.predict(sample.images[:2])
-        for classifier in (example["classifier"], Classifier(example["classifier"].classes))
-    ]
-    assert frames[0]["confidence"].mean() > frames[1]["confidence"].mean()

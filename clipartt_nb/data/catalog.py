@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['DATASETS', 'CorruptionSource', 'Split', 'load_clean', 'load_split']
 
-# %% ../../nbs/data/08_catalog.ipynb #d8200ad7
+# %% ../../nbs/data/08_catalog.ipynb #48ede223
 from typing import Literal, Self
 
+import numpy as np
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from .benchmarks import FILE_SETS
@@ -18,7 +19,7 @@ from .sample import load_sample
 from ..files import Storage
 from ..settings import Settings, one_of
 
-# %% ../../nbs/data/08_catalog.ipynb #117ad687
+# %% ../../nbs/data/08_catalog.ipynb #bfbfb793
 DATASETS = (*CIFAR, "cifar10.1", "sample", *FILE_SETS)
 CorruptionSource = Literal["auto", "official", "regenerated"]
 
@@ -29,6 +30,7 @@ class Split(Settings):
     dataset: str
     corruption: str | None = None
     severity: int = Field(default=5, ge=1, le=5)
+    only_class: str | None = None  # keeps the images of one class, to see a method fail
     limit: PositiveInt | None = None
     seed: int = 0
 
@@ -50,7 +52,7 @@ class Split(Settings):
             raise ValueError(f"the corruptions are for 32-pixel images, not for {self.dataset}")
         return self
 
-# %% ../../nbs/data/08_catalog.ipynb #f26883bd
+# %% ../../nbs/data/08_catalog.ipynb #278aed54
 def load_clean(dataset: str, storage: Storage) -> ImageSet:
     """A whole data set."""
     if dataset in FILE_SETS:
@@ -62,17 +64,21 @@ def load_clean(dataset: str, storage: Storage) -> ImageSet:
 
 def load_split(split: Split, storage: Storage, corruptions: CorruptionSource = "auto") -> ImageSet:
     """The images that `split` describes."""
-    choice = (split.limit, split.dataset, split.corruption, split.seed)
+
+    def chosen(data: ImageSet) -> ImageSet:
+        if split.only_class:
+            label = data.classes.index(one_of(data.classes, split.only_class, "class"))
+            data = data.take(np.flatnonzero(data.labels == label))
+        return data.sample(split.limit, split.dataset, split.corruption, split.seed)
+
     if split.corruption is None:
-        return load_clean(split.dataset, storage).sample(*choice)
+        return chosen(load_clean(split.dataset, storage))
     cifar = CIFAR.get(split.dataset)
     if corruptions == "auto" and cifar and storage.find(cifar.corrupted_folder):
         corruptions = "official"
     if corruptions != "official":
-        clean = load_clean(split.dataset, storage).sample(*choice)
+        clean = chosen(load_clean(split.dataset, storage))
         return corrupt(clean, split.corruption, split.severity, storage)
     if cifar is None:
         raise ValueError(f"{split.dataset} has no official corruptions")
-    return load_official_corruption(cifar, split.corruption, split.severity, storage).sample(
-        *choice
-    )
+    return chosen(load_official_corruption(cifar, split.corruption, split.severity, storage))

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['FoldedConvolution', 'FoldedBottleneck', 'OneQueryPool', 'FrozenResNet']
 
-# %% ../../nbs/engine/05_resnet.ipynb #f3541b5f
+# %% ../../nbs/engine/05_resnet.ipynb #7417fc97
+from itertools import chain
 from typing import Any
 
 import torch
@@ -86,7 +87,7 @@ class OneQueryPool:
         values = torch.einsum("bhc,hdc->bhd", pooled, self.value) + self.value_bias
         return self.output(values.flatten(1))
 
-# %% ../../nbs/engine/05_resnet.ipynb #86564ed2
+# %% ../../nbs/engine/05_resnet.ipynb #953ffda4
 class FrozenResNet(ImageTower):
     """OpenAI's modified ResNet, with nothing left to tune."""
 
@@ -94,7 +95,7 @@ class FrozenResNet(ImageTower):
         super().__init__(device, chunk_size=6)
         self.pool = OneQueryPool(stock.attnpool, device)
         stem = (stock.conv1, stock.bn1), (stock.conv2, stock.bn2), (stock.conv3, stock.bn3)
-        first, *blocks = [*stock.layer1, *stock.layer2, *stock.layer3, *stock.layer4]
+        first, *blocks = chain(stock.layer1, stock.layer2, stock.layer3, stock.layer4)
         self.layers: list[Any] = [
             *(FoldedConvolution(*pair, device, torch.float32) for pair in stem),
             nn.AvgPool2d(2),

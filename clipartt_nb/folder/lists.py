@@ -17,7 +17,7 @@ from pathlib import Path, PurePosixPath
 from ..data.inputs import as_words
 from ..settings import one_of
 
-# %% ../../nbs/folder/01_lists.ipynb #242f867f
+# %% ../../nbs/folder/01_lists.ipynb #bc6ede5e
 def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
@@ -33,6 +33,8 @@ def _rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
             cells = [cell.strip() for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
+            if any("\n" in cell for cell in cells):
+                raise csv.Error("a quotation mark above this line is not closed on its own line")
             if cells:
                 yield reader.line_num, cells
     except csv.Error as error:

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Target', 'captions', 'soft_targets', 'clipartt_loss', 'Clipartt']
 
-# %% ../../nbs/methods/05_clipartt.ipynb #4775bc1f
+# %% ../../nbs/methods/05_clipartt.ipynb #93157519
 import warnings
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import PositiveInt
 from torch import Tensor
@@ -56,7 +56,7 @@ def clipartt_loss(
     logits = cosine_logits(image_features, caption_features, scale)
     return cross_entropy(logits, soft_targets(image_features, caption_features, target))
 
-# %% ../../nbs/methods/05_clipartt.ipynb #e8efe56b
+# %% ../../nbs/methods/05_clipartt.ipynb #b415be61
 class Clipartt(NormTuning):
     """CLIP adaptation during test time."""
 
@@ -64,6 +64,9 @@ class Clipartt(NormTuning):
 
     top_k: PositiveInt = 3
     target: Target = "both"
+
+    def preset(self, benchmark: str) -> dict[str, Any]:
+        return super().preset(benchmark) | ({"top_k": 5} if benchmark.startswith("visda") else {})
 
     def loss(self, features: Tensor, batch: Batch) -> Tensor | None:
         task = batch.task

@@ -18,7 +18,7 @@ from ..engine.norm_tuning import uses_batch_statistics
 from ..engine.task import Batch
 from ..settings import Settings
 
-# %% ../../nbs/methods/01_protocol.ipynb #9550392d
+# %% ../../nbs/methods/01_protocol.ipynb #34be10c1
 class Method(Settings):
     """The base of every method. Fields are its settings."""
 
@@ -41,7 +41,7 @@ class Method(Settings):
 
     def for_dataset(self, dataset: str) -> Self:
         """This method with its `preset`, except where a setting was given."""
-        preset = self.preset(dataset.removesuffix("-val").removesuffix("-train"))
+        preset = self.preset(dataset.removesuffix("-val"))
         return self.changed(**preset | self._given()) if preset else self
 
     @abstractmethod
@@ -59,7 +59,7 @@ class Method(Settings):
             raise ValueError(f"{self.name} gave logits that are not finite, with {self}")
         return logits
 
-# %% ../../nbs/methods/01_protocol.ipynb #b7a15af9
+# %% ../../nbs/methods/01_protocol.ipynb #e7b612c1
 class NormTuning(Method):
     """The base of methods that fit the image encoder's norm layers to each batch."""
 
@@ -67,6 +67,9 @@ class NormTuning(Method):
 
     steps: NonNegativeInt = 10
     learning_rate: PositiveFloat = 1e-3
+
+    def preset(self, benchmark: str) -> dict[str, Any]:
+        return {"learning_rate": 1e-4} if benchmark == "visda-train" else {}
 
     @abstractmethod
     def loss(self, features: Tensor, batch: Batch) -> Tensor | None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IMAGES_PER_BLOCK', 'Observations', 'observe', 'Stream', 'StreamMethod']
 
-# %% ../../nbs/methods/06_streams.ipynb #5f12b136
+# %% ../../nbs/methods/06_streams.ipynb #82f9b387
 from abc import ABC, abstractmethod
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from ..clip.scoring import confident_rows, cosine_logits
+from ..data.benchmarks import SHIFTED_IMAGENETS
 from ..engine.task import Batch
 from ..hashing import digest
 from .protocol import Method
@@ -58,7 +59,7 @@ class Stream(ABC):
             [self.advance(observe(b, self.class_features, self.scale)) for b in blocks]
         )
 
-# %% ../../nbs/methods/06_streams.ipynb #1f67d673
+# %% ../../nbs/methods/06_streams.ipynb #059f0423
 class StreamMethod(Method):
     """The base of methods that pass once over a whole set, in order."""
 
@@ -66,7 +67,7 @@ class StreamMethod(Method):
     views: PositiveInt = 1
 
     def preset(self, benchmark: str) -> dict[str, Any]:
-        return {"views": 64} if benchmark.startswith("imagenet-") else {}
+        return {"views": 64} if benchmark in SHIFTED_IMAGENETS else {}
 
     @abstractmethod
     def start(self, class_features: Tensor, length: int | None, scale: float = 100.0) -> Stream:

@@ -55,7 +55,7 @@ def _stored(request: Request, options: Options) -> Record | None:
     records = RecordStore(options.results_dir).answers(request)
     return max(filter(is_allowed, records), key=preference, default=None)
 
-# %% ../../nbs/report/03_grid.ipynb #773a0e26
+# %% ../../nbs/report/03_grid.ipynb #67178fc8
 @dataclass
 class Measurements:
     """The records of a grid, by (row, column). A cell is present only if every seed is."""
@@ -82,7 +82,8 @@ def _measure_one(grid: Grid, options: Options) -> Measurements:
     evaluator, found = evaluator_for(options, grid.backbone), Measurements(grid)
     for (row, images), (column, method) in product(grid.rows.items(), grid.columns.items()):
         splits = [images.model_copy(update=change) for change in extent.runs(method.name)]
-        chosen = column in options.columns if options.columns else method.name not in extent.skipped
+        by_default = row in extent.restricted.get(method.name, [row])
+        chosen = column in options.columns if options.columns else by_default
         if options.compute and chosen and (extent.rows is None or row in extent.rows):
             try:
                 runs = (

@@ -16,13 +16,13 @@ from ..data.catalog import CorruptionSource
 from ..files import Storage
 from ..settings import Settings
 
-# %% ../../nbs/report/02_options.ipynb #b2d65b53
+# %% ../../nbs/report/02_options.ipynb #f3ba6f89
 class Profile(NamedTuple):
     limit: int | None  # images for each row and seed
     seeds: tuple[int, ...]
     rows: tuple[str, ...] | None = None  # to compute; others are shown if they have records
     subsets: Mapping[str, int] = {}  # slow methods get one run, on at most this many images
-    skipped: tuple[str, ...] = ()  # methods that are not computed
+    restricted: Mapping[str, tuple[str, ...]] = {}  # methods that are computed on these rows only
 
     def runs(self, method: str) -> list[dict[str, int | None]]:
         """The limit and seed of each run in a cell."""

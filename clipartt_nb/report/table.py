@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['published', 'Table']
 
-# %% ../../nbs/report/06_table.ipynb #a73e05f7
-from collections.abc import Mapping
+# %% ../../nbs/report/06_table.ipynb #e7d46bf0
+from collections.abc import Collection, Mapping
 from importlib.resources import files
 from typing import Any
 
+import matplotlib.pyplot as plt
 import pandas as pd
 
 from .exhibit import NOT_MEASURED, Exhibit
@@ -38,7 +39,7 @@ def _images_text(cells: Any) -> str:
     sources = "+".join(cells["source"].dropna().unique())
     return f"{cells['images'].max()} {sources}" if sources else NOT_MEASURED
 
-# %% ../../nbs/report/06_table.ipynb #b0c04ab0
+# %% ../../nbs/report/06_table.ipynb #615eeb37
 class Table:
     """A grid's measurements, and the published values to compare them with."""
 
@@ -65,9 +66,11 @@ class Table:
             lines.append(line)
         return header, lines
 
-    def accuracies(self, note: str = "") -> Exhibit:
-        parts = self._exhibit(list(self.found.grid.columns), self.paper, gains=False)
-        return Exhibit(*parts, f"{note} {self.caption}".strip(), self.cells)
+    def accuracies(self, note: str = "", rows: Collection[str] | None = None) -> Exhibit:
+        """Every row, or those in `rows`."""
+        header, lines = self._exhibit(list(self.found.grid.columns), self.paper, gains=False)
+        lines = [line for line in lines if rows is None or line[0] in rows]
+        return Exhibit(header, lines, f"{note} {self.caption}".strip(), self.cells)
 
     def gains(self) -> Exhibit:
         """Each method against zero-shot. The paper's gains are over the paper's own zero-shot."""
@@ -84,6 +87,28 @@ class Table:
             "Points gained over our zero-shot with the same images, prompts and views, "
             "and the paired 95% interval.",
         )
+
+    def plot_gains(self) -> None:
+        """Draw the measured gains over zero-shot with their intervals, if there are any."""
+        cells = self.cells.dropna(subset="gain")
+        cells = cells[cells["gain_high"] > cells["gain_low"]]  # zero-shot has no gain to draw
+        if cells.empty:
+            return
+        rows, methods = cells.index.unique("row"), cells.index.unique("method")
+        axis = plt.figure(figsize=(8, 1.2 + 0.35 * len(rows)), layout="constrained").subplots()
+        for number, method in enumerate(methods):
+            part = cells.xs(method, level="method")
+            places = rows.get_indexer(part.index) + 0.7 * ((number + 0.5) / len(methods) - 0.5)
+            spread = [part["gain"] - part["gain_low"], part["gain_high"] - part["gain"]]
+            axis.errorbar(part["gain"], places, xerr=spread, fmt="o", markersize=4, label=method)
+        axis.axvline(0, color="black", linewidth=0.8)
+        axis.set_yticks(range(len(rows)), rows)
+        axis.set(
+            xlabel="points over zero-shot",
+            title=self.found.grid.backbone,
+            ylim=(len(rows) - 0.5, -0.5),
+        )
+        axis.legend(loc="center left", bbox_to_anchor=(1, 0.5))
 
     def times(self, row: str, paper_minutes: Mapping[str, float] | None = None) -> Exhibit:
         """What each method of a timed grid cost on one row."""

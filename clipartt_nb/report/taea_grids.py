@@ -37,10 +37,10 @@ def columns(*titles: str) -> dict[str, Method]:
         title: make_method("zero-shot" if title == "CLIP" else title.lower()) for title in titles
     }
 
-# %% ../../nbs/report/08_taea_grids.ipynb #e22a58ad
+# %% ../../nbs/report/08_taea_grids.ipynb #c6e85577
 def stream_profiles(quick_row: str, sample_limit: int | None = None) -> dict[str, Profile]:
     """Only `paper` trains on ImageNet or runs the diffusion model, unless `columns` asks."""
-    skipped = ("coop", "cocoop", "tip-adapter", "difftpt")
+    skipped = dict.fromkeys(["coop", "cocoop", "tip-adapter", "difftpt"], ())
     return {
         "quick": Profile(512, (0,), (quick_row,), {"tpt": 8, "difftpt": 1}, skipped),
         "sample": Profile(sample_limit, (0, 1, 2), None, {"tpt": 64, "difftpt": 8}, skipped),

@@ -1,0 +1,58 @@
+project:
+  type: website
+  output-dir: _docs
+
+format:
+  html:
+    toc: true
+    html-math-method: mathml  # needs no network
+    code-overflow: scroll
+
+website:
+  title: clipartt_nb
+  page-navigation: true
+  sidebar:
+    style: docked
+    search: true
+    collapse-level: 2
+    contents:
+      - index.ipynb
+      - section: Tutorial
+        contents:
+          - methods/02_zero_shot.ipynb
+          - guide/01_shift.ipynb
+          - methods/03_tent.ipynb
+          - methods/05_clipartt.ipynb
+          - theory/01_laplacian.ipynb
+          - methods/07_caches.ipynb
+          - methods/08_tda.ipynb
+          - methods/09_taea.ipynb
+          - guide/02_failures.ipynb
+          - speed/01_plain.ipynb
+          - guide/03_reproducing.ipynb
+          - guide/04_your_own_method.ipynb
+      - section: Manual
+        contents:
+          - reference.ipynb
+          - docs/classify.md
+          - docs/python.md
+          - docs/commands.md
+          - docs/data.md
+          - docs/results.md
+          - docs/results-taea.md
+          - docs/speed.md
+          - papers/README.md
+          - docs/development.md
+      - section: Other notebooks
+        contents:
+          - section: Baselines
+            contents:
+              - methods/01_protocol.ipynb
+              - methods/04_lame.ipynb
+              - methods/06_streams.ipynb
+              - auto: methods/[12]*.ipynb
+          - auto: [clip, data, engine, runs, report, folder, tables]
+          - section: Front doors and plumbing
+            contents:
+              - auto: "[09]*.ipynb"
+              - auto: speed/0[23]*.ipynb
