@@ -86,7 +86,7 @@ _SHARED_OPTIONS: dict[str, dict[str, Any]] = {
 _RUNNING = "device precision cache-dir results-dir"
 _SAMPLING = "limit seeds corruptions data-dir"
 
-# %% ../nbs/94_cli.ipynb #bbf5859d
+# %% ../nbs/94_cli.ipynb #32e8ccd7
 def build_parser() -> ArgumentParser:
     parser = _Parser(prog="clipartt", description="Test-time adaptation of CLIP.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -131,7 +131,7 @@ def build_parser() -> ArgumentParser:
         "tables",
         nargs="+",
         metavar="ID",
-        help="clipartt-table-2 to -19, taea-table-1 to -3, taea-figure-2, taea-readings, or all",
+        help="such as clipartt-table-8 or taea-figure-2, or all",
     )
     add(
         "--profile",
@@ -139,6 +139,8 @@ def build_parser() -> ArgumentParser:
         help="quick (default): one row, in minutes; sample: as committed; paper: everything",
     )
     add("--rows", help="the rows to compute, such as 'Fog,Snow', or all")
+    add("--time-limit", metavar="MINUTES", help="stop cleanly; the same command resumes")
+    add("--check", action="store_true", help="compute stored cells afresh, and fail if they differ")
     add("--columns", help="the columns to compute, such as 'CLIP,TDA'")
     add(
         "--render-only",

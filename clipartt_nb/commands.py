@@ -59,9 +59,9 @@ def evaluate(
         text += "".join(f"\n{accuracy:17.2f}  {name}" for name, accuracy in lines)
     print(json.dumps(result) if as_json else text)
 
-# %% ../nbs/93_commands.ipynb #0157bc06
+# %% ../nbs/93_commands.ipynb #00aa48ea
 def reproduce(tables: list[str], **shared: Any) -> None:
-    """Execute table notebooks and print them. Among several, one with no data is drawn empty."""
+    """Execute table notebooks, and print their tables."""
     import clipartt_nb.reproduce as notebooks
     from clipartt_nb.report.options import Options
     from clipartt_nb.settings import one_of
@@ -69,14 +69,7 @@ def reproduce(tables: list[str], **shared: Any) -> None:
     options = Options(**shared)
     known = [name for name in notebooks.NOTEBOOKS if name != "demo"]
     named = [one_of(notebooks.NOTEBOOKS, name, "table") for name in tables if name != "all"]
-    for table in known if "all" in tables else named:
-        try:
-            page = notebooks.reproduce(table, options)
-        except notebooks.NotebookError as error:
-            if not error.lacks_data or len(named) == 1:
-                raise
-            print(error, file=sys.stderr)
-            page = notebooks.reproduce(table, options.model_copy(update={"compute": False}))
+    for page in notebooks.reproduce_several(known if "all" in tables else named, options):
         print(page.with_suffix(".md").read_text(encoding="utf-8"))
         print(f"Wrote {page}, with .ipynb, .csv, .tex and .md beside it.", file=sys.stderr)
 

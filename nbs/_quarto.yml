@@ -1,12 +1,16 @@
 project:
   type: website
   output-dir: _docs
+  render: ["**/*.ipynb", "docs/*.md", papers/README.md]
 
 format:
   html:
     toc: true
     html-math-method: mathml  # needs no network
-    code-overflow: scroll
+    grid:
+      body-width: 1000px
+    include-in-header:
+      text: <style>mi[mathvariant="normal"] { padding-inline:0.1em } p, li { max-width:50em }</style>
 
 website:
   title: clipartt_nb
@@ -51,7 +55,20 @@ website:
               - methods/04_lame.ipynb
               - methods/06_streams.ipynb
               - auto: methods/[12]*.ipynb
-          - auto: [clip, data, engine, runs, report, folder, tables]
+          - section: CLIP
+            contents: clip/*.ipynb
+          - section: Data
+            contents: data/*.ipynb
+          - section: Engine
+            contents: engine/*.ipynb
+          - section: Runs
+            contents: runs/*.ipynb
+          - section: Reports
+            contents: report/*.ipynb
+          - section: Tables
+            contents: tables/*.ipynb
+          - section: Your own folder
+            contents: folder/*.ipynb
           - section: Front doors and plumbing
             contents:
               - auto: "[09]*.ipynb"

@@ -16,8 +16,25 @@ def readme() -> str:
     """The index notebook's text, with its links made relative to the repository."""
     cells = nbformat.read(ROOT / "nbs" / "index.ipynb", 4).cells
     text = "\n\n".join(cell.source for cell in cells)
-    text = re.sub(r"\]\((?!http|#)(.+?)\)", lambda link: f"]({os.path.normpath('nbs/' + link[1])})", text)
+    text = re.sub(
+        r"\]\((?!http|#)(.+?)\)", lambda link: f"]({os.path.normpath('nbs/' + link[1])})", text
+    )
     return f"<!-- Generated from nbs/index.ipynb by `make export`. -->\n{text}\n"
+
+
+def tidy(page: Path, at_root: bool) -> None:
+    """Drop nbdev's links to a repository, and its signatures where the whole source follows."""
+    text = re.sub(r"\[source\]\(/blob/.*?\}", "", page.read_text(encoding="utf-8"))
+    notebook = nbformat.reads(text.replace("](../", "](") if at_root else text, 4)
+    kept: list[nbformat.NotebookNode] = []
+    for cell in notebook.cells:
+        if "code-summary" in cell.source:
+            cell.source = re.sub(r"#\| code-(fold|summary):.*\n", "", cell.source)
+            while kept[-1].get("has_sd"):
+                kept.pop()
+        kept.append(cell)
+    notebook.cells = kept
+    nbformat.write(notebook, page)
 
 
 def build_site() -> None:
@@ -25,14 +42,16 @@ def build_site() -> None:
     if not shutil.which("quarto"):  # or nbdev would try to install it with sudo
         sys.exit("make docs needs Quarto: https://quarto.org, or the conda-forge package quarto")
     staged, site = ROOT / "_proc", ROOT / "_docs"
-    subprocess.run([Path(sys.executable).with_name("nbdev-proc-nbs"), "--force"], check=True, cwd=ROOT)
+    subprocess.run(
+        [Path(sys.executable).with_name("nbdev-proc-nbs"), "--force"], check=True, cwd=ROOT
+    )
     for folder in ("docs", "papers"):
         shutil.copytree(ROOT / folder, staged / folder)
-    # On the site, nbs/ is the root.
-    moves = {page: ("](../nbs/", "](../") for page in staged.glob("*/*.md")}
-    moves |= {page: ("](../", "](") for page in staged.glob("*.ipynb")}
-    for page, (old, new) in moves.items():
-        page.write_text(page.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
+    for page in staged.glob("*/*.md"):  # on the site, nbs/ is the root
+        text = page.read_text(encoding="utf-8")
+        page.write_text(text.replace("](../nbs/", "](../"), encoding="utf-8")
+    for page in staged.rglob("*.ipynb"):
+        tidy(page, at_root=page.parent == staged)
     subprocess.run(["quarto", "render", "--no-execute", "--quiet"], check=True, cwd=staged)
     shutil.rmtree(site, ignore_errors=True)
     (staged / site.name).rename(site)

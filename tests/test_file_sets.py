@@ -17,6 +17,7 @@ from clipartt_nb.data.catalog import Split, load_clean, load_split
 from clipartt_nb.data.layouts import split_file
 from clipartt_nb.download import MissingDataError
 from clipartt_nb.files import Storage
+from clipartt_nb.methods.registry import make_method
 from clipartt_nb.runs.records import read_record
 
 # The image folder and split file that TDA and CoOp expect.
@@ -215,6 +216,11 @@ def test_imagenet_a_follows_each_protocol(method, settings, small, storage, tiny
     (record,) = map(read_record, Path("results").rglob("*.json"))
     assert settings.items() <= record.request.settings.items()
     assert len(record.inputs.templates) == (1 if method == "tpt" else 7)
+
+
+def test_visdas_protocol():
+    methods = [make_method("clipartt").for_dataset(f"visda-{part}") for part in ("train", "test")]
+    assert [(method.top_k, method.learning_rate) for method in methods] == [(5, 1e-4), (5, 1e-3)]
 
 
 @pytest.mark.slow

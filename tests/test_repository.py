@@ -2,6 +2,9 @@
 
 import ast
 import os
+import pkgutil
+import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -41,6 +44,50 @@ def test_the_package_is_exactly_what_the_notebooks_export(tmp_path):
     shutil.copy(REPOSITORY / "pyproject.toml", ".")
     run(Path(sysconfig.get_path("scripts"), "nbdev-export"))
     assert sources(tmp_path) == sources(REPOSITORY), "run `make export`"
+
+
+def test_the_readme_is_the_index_notebook():
+    pages = runpy.run_path(str(REPOSITORY / "scripts" / "pages.py"))
+    assert pages["readme"]() == (REPOSITORY / "README.md").read_text(), "run `make export`"
+
+
+def pages():
+    """Each page's path and prose."""
+    for path in [*REPOSITORY.glob("[dp]*/*.md"), REPOSITORY / "README.md"]:
+        yield path, path.read_text()
+    for path in REPOSITORY.glob("nbs/**/[!.]*.ipynb"):
+        cells = nbformat.read(path, 4).cells
+        yield path, "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+
+
+def test_links_lead_somewhere():
+    links = [
+        path.parent / target
+        for path, text in pages()
+        for target in re.findall(r"\]\((?!http|#)([^)#]+)", text)
+    ]
+    assert len(links) > 100 and not [link for link in links if not link.exists()]
+
+
+def test_the_map_of_equations_names_real_functions():
+    names = re.findall(
+        r"`((?:clip|methods|theory)\.[\w.]+)`", (REPOSITORY / "papers/README.md").read_text()
+    )
+    assert len(names) > 15 and all(
+        callable(pkgutil.resolve_name(f"clipartt_nb.{name}")) for name in names
+    )
+
+
+def test_chapters_have_clean_stored_outputs():
+    index = nbformat.read(REPOSITORY / "nbs" / "index.ipynb", 4).cells
+    chapters = re.findall(r"\]\((\w+/\w+\.ipynb)\)", "".join(cell.source for cell in index))
+    assert len(chapters) == 12
+    for chapter in chapters:
+        assert chapter in (REPOSITORY / "nbs" / "_quarto.yml").read_text()
+        cells = nbformat.read(REPOSITORY / "nbs" / chapter, 4).cells
+        outputs = [output for cell in cells for output in cell.get("outputs", [])]
+        assert outputs or "caches" in chapter, f"{chapter} has no stored outputs"
+        assert all(output.output_type in ("execute_result", "display_data") for output in outputs)
 
 
 def position(module):
@@ -91,7 +138,10 @@ def clone(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["wheel", "git"])
-def test_an_installed_copy_runs_the_demo(form, clone, tmp_path):
+def test_an_installed_copy_runs_the_demo(form, clone, tmp_path, monkeypatch):
+    monkeypatch.setenv(
+        "CLIPARTT_CACHE", str(tmp_path.parent / "demo")
+    )  # the second copy reuses records
     requirement = f"git+{clone.as_uri()}"
     if form == "wheel":
         run(sys.executable, "-m", "build", "--outdir", "dist", clone)  # by way of the sdist

@@ -1,6 +1,8 @@
 """From records to tables, directly and through papermill."""
 
+import re
 import shutil
+import time
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -13,6 +15,8 @@ from conftest import REPOSITORY
 from scipy import stats
 
 from clipartt_nb.cli import main
+from clipartt_nb.data.catalog import Split
+from clipartt_nb.methods import clipartt
 from clipartt_nb.methods.registry import make_method
 from clipartt_nb.report.claims import Claim
 from clipartt_nb.report.exhibit import Report
@@ -21,6 +25,9 @@ from clipartt_nb.report.intervals import accuracy_estimate, gain_estimate
 from clipartt_nb.report.options import Options
 from clipartt_nb.report.summary import summarise
 from clipartt_nb.report.table import Table, published
+from clipartt_nb.reproduce import NOTEBOOKS
+from clipartt_nb.runs import evaluate
+from clipartt_nb.runs.check import NothingToCheckError
 from clipartt_nb.runs.records import Inputs, Record, RecordStore, Request, read_record
 
 ROWS = corruption_rows("cifar10")
@@ -92,6 +99,43 @@ def test_published_values_never_fill_a_measured_cell():
     assert "not the official files" in table.caption and "subset" in table.caption
 
 
+@pytest.fixture
+def small_grid(tiny):
+    rows = {"Gaussian noise": Split(dataset="sample", corruption="gaussian_noise")}
+    return Grid(
+        rows, {"CLIPArTT": make_method("clipartt", batch_size=16, learning_rate=0.02)}, tiny
+    )
+
+
+def test_a_check_passes_until_the_loss_is_broken(small_grid, monkeypatch, capsys):
+    with pytest.raises(NothingToCheckError):
+        measure(Options(check=True), small_grid)
+    measure(Options(), small_grid)
+    before = {path: path.read_bytes() for path in Path("results").rglob("*.json")}
+    measure(Options(check=True), small_grid)
+    assert "Checked 1 run" in capsys.readouterr().err
+
+    loss = clipartt.clipartt_loss
+    monkeypatch.setattr(clipartt, "clipartt_loss", lambda *arguments: -loss(*arguments))
+    with pytest.raises(
+        ValueError, match=r"clipartt on sample gaussian_noise.* of 64 labels changed"
+    ):
+        measure(Options(check=True), small_grid)
+    assert before == {path: path.read_bytes() for path in Path("results").rglob("*.json")}
+
+
+def test_a_time_limit_stops_between_batches_and_resumes(small_grid, monkeypatch):
+    sizes, predict = [], evaluate._predict
+    monkeypatch.setattr(
+        evaluate, "_predict", lambda *args: sizes.append(len(args[2])) or predict(*args)
+    )
+    monkeypatch.setattr(time, "monotonic", lambda: 40 * len(sizes))  # each batch takes 40 seconds
+    (stopped,) = measure(Options(time_limit=1), small_grid)
+    assert not stopped.cells and sizes == [16, 16]
+    (resumed,) = measure(Options(time_limit=5), small_grid)
+    assert len(resumed.cells) == 1 and sizes == [16] * 4
+
+
 def test_names_stay_text():
     table = Table(*measure(Options(compute=False), Grid(ROWS, {"<b>&_%": make_method("tent")})))
     page = Report(Path(), "table").show("Title", table.accuracies("<b>&_%"))._repr_html_()
@@ -128,24 +172,54 @@ def test_taeas_figures_match_their_printed_averages(table):
     assert errors.index[errors > 0.011].tolist() == misprinted
 
 
+def prose(name):
+    return (REPOSITORY / name).read_text()
+
+
 def test_render_only_writes_every_form_from_the_committed_records(capsys):
     shutil.copytree(REPOSITORY / "results", "results")
+    assert main(["reproduce", "clipartt-table-8", "--render-only"]) == 0
+    suffixes = {path.suffix for path in Path("reports").iterdir()}
+    assert suffixes == {".ipynb", ".html", ".csv", ".tex", ".md"}
+    assert capsys.readouterr().out.strip() in prose("docs/results.md")
+    average = pd.read_csv("reports/clipartt-table-8.csv", index_col=[0, 1]).loc["Average"]
+    assert (
+        f"{average['accuracy']['CLIPArTT']:.2f} ["
+        in Path("reports/clipartt-table-8.html").read_text()
+    )
+    for name in ("CLIP", "LAME", "TENT", "CLIPArTT"):
+        assert f"{average['accuracy'][name]:.2f}" in prose("README.md")
+
+
+@pytest.mark.slow
+def test_every_notebook_renders_and_the_manual_is_current():
+    shutil.copytree(REPOSITORY / "results", "results")
     assert main(["reproduce", "all", "--render-only"]) == 0
-    assert {path.suffix for path in Path("reports").iterdir()} == {
-        ".ipynb",
-        ".html",
-        ".csv",
-        ".tex",
-        ".md",
-    }
-    assert capsys.readouterr().out.strip() in (REPOSITORY / "docs" / "results.md").read_text()
-    average = pd.read_csv("reports/clipartt-table-8.csv", index_col=[0, 1]).loc[
-        "Average", "accuracy"
-    ]
-    assert average.isna().to_dict() == {name: name == "TPT" for name in average.index}
-    assert f"{average['CLIPArTT']:.2f} [" in Path("reports/clipartt-table-8.html").read_text()
-    readme = (REPOSITORY / "README.md").read_text()
-    assert all(f"{value:.2f}" in readme for value in average.dropna())
+    pages = list(Path("reports").glob("*.md"))
+    assert len(pages) == len(NOTEBOOKS) - 1
+    manual = prose("docs/results.md") + prose("docs/results-taea.md")
+    lines = {line for page in pages for line in page.read_text().splitlines()}
+    quoted = [line for line in manual.splitlines() if re.search(r"\|.*\d \[[-+\d]", line)]
+    assert len(quoted) > 40 and not set(quoted) - lines
+    assert Path("reports/taea-readings.md").read_text() in manual
+
+
+@pytest.mark.slow
+def test_among_several_tables_one_without_data_is_drawn_empty(capsys):
+    store("Gaussian noise")
+    assert main(["reproduce", "clipartt-table-3", "clipartt-table-8", "--limit", "4"]) == 0
+    assert "visda-test is missing" in capsys.readouterr().err
+    assert pd.read_csv("reports/clipartt-table-3.csv")["accuracy"].isna().all()
+
+
+@pytest.mark.parametrize(
+    "path", sorted(REPOSITORY.glob("nbs/tables/clipartt*.csv")), ids=lambda p: p.stem
+)
+def test_clipartts_figures_match_their_printed_averages(path):
+    paper = published(path.stem)
+    assert paper.notna().all(axis=None)
+    if "Average" in paper.index:
+        assert np.allclose(paper.loc[list(ROWS)].mean(), paper.loc["Average"], atol=0.005, rtol=0)
 
 
 def test_table_8_computes_on_real_data_and_goes_on_without_some(shared, capsys):

@@ -14,18 +14,23 @@ from torch import Tensor
 from .caches import NegativeCache, PositiveCache
 from .streams import Observations, Stream, StreamMethod
 
-# %% ../../nbs/methods/08_tda.ipynb #303dfa0a
+# %% ../../nbs/methods/08_tda.ipynb #954b4bec
 class TdaStream(Stream):
-    def __init__(self, method: "Tda", class_features: Tensor, scale: float) -> None:
+    def __init__(
+        self,
+        class_features: Tensor,
+        scale: float,
+        positive: PositiveCache,
+        negative: NegativeCache | None,
+    ) -> None:
         super().__init__(class_features, scale)
-        self.positive = PositiveCache(method.capacity, method.alpha, method.beta)
-        self.negative = NegativeCache() if method.negative_cache else None
+        self.positive, self.negative = positive, negative
 
     def advance(self, seen: Observations) -> Tensor:
         logits = seen.logits + self.positive(seen)
         return logits + self.negative(seen) if self.negative else logits
 
-# %% ../../nbs/methods/08_tda.ipynb #a1b262ed
+# %% ../../nbs/methods/08_tda.ipynb #02f70a95
 ALPHA_AND_BETA = {
     "aircraft": (2, 2), "caltech101": (5, 5), "cars": (1, 7), "dtd": (2, 3), "eurosat": (4, 8),
     "flowers102": (1, 5), "food101": (1, 1), "pets": (2, 7), "sun397": (2, 3), "ucf101": (3, 8),
@@ -48,4 +53,6 @@ class Tda(StreamMethod):
         return super().preset(benchmark) | tuned
 
     def start(self, class_features: Tensor, length: int | None, scale: float = 100.0) -> TdaStream:
-        return TdaStream(self, class_features, scale)
+        positive = PositiveCache(self.capacity, self.alpha, self.beta)
+        negative = NegativeCache() if self.negative_cache else None
+        return TdaStream(class_features, scale, positive, negative)

@@ -5,18 +5,22 @@
 # %% auto #0
 __all__ = ['Grid', 'corruption_rows', 'Measurements', 'evaluator_for', 'measure']
 
-# %% ../../nbs/report/03_grid.ipynb #74188dce
+# %% ../../nbs/report/03_grid.ipynb #125fbf0a
+import math
 import sys
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
+from typing import Any
 
 from ..data.catalog import Split
 from ..data.corruptions import CORRUPTIONS
 from ..download import MissingDataError
 from ..methods.protocol import Method
 from .options import PROFILES, Options, Profile
-from ..runs.evaluate import Evaluator
+from ..runs.check import check
+from ..runs.evaluate import Evaluator, OutOfTimeError
 from ..runs.records import Record, RecordStore, Request
 from ..settings import one_of
 
@@ -55,7 +59,7 @@ def _stored(request: Request, options: Options) -> Record | None:
     records = RecordStore(options.results_dir).answers(request)
     return max(filter(is_allowed, records), key=preference, default=None)
 
-# %% ../../nbs/report/03_grid.ipynb #67178fc8
+# %% ../../nbs/report/03_grid.ipynb #e94db28a
 @dataclass
 class Measurements:
     """The records of a grid, by (row, column). A cell is present only if every seed is."""
@@ -63,53 +67,65 @@ class Measurements:
     grid: Grid
     cells: dict[tuple[str, str], list[Record]] = field(default_factory=dict)
     missing_data: dict[tuple[str, str], MissingDataError] = field(default_factory=dict)
+    checked: dict[tuple[str, str], list[tuple[Record, Record]]] = field(
+        default_factory=dict
+    )  # old, new
 
 
 def evaluator_for(options: Options, backbone: str) -> Evaluator:
-    return Evaluator(
-        options.results_dir,
-        backbone,
-        options.device,
-        options.precision,
-        options.corruptions,
-        options.storage,
-        options.progress,
+    shared = options.model_dump(
+        include={"results_dir", "device", "precision", "corruptions", "progress"}
     )
+    return Evaluator(backbone=backbone, storage=options.storage, fresh=options.check, **shared)
 
 
-def _measure_one(grid: Grid, options: Options) -> Measurements:
-    extent = options.extent(grid.profiles)
-    evaluator, found = evaluator_for(options, grid.backbone), Measurements(grid)
+def _measure_one(grid: Grid, options: Options, deadline: float) -> Measurements:
+    extent, found = options.extent(grid.profiles), Measurements(grid)
+    evaluator = replace(evaluator_for(options, grid.backbone), deadline=deadline)
+    variant: dict[str, Any] = {"templates": grid.templates, "timed": grid.timed}
     for (row, images), (column, method) in product(grid.rows.items(), grid.columns.items()):
         splits = [images.model_copy(update=change) for change in extent.runs(method.name)]
+        stored = [_stored(Request.of(method, grid.backbone, s, **variant), options) for s in splits]
+        if all(stored):
+            found.cells[row, column] = list(filter(None, stored))
         by_default = row in extent.restricted.get(method.name, [row])
         chosen = column in options.columns if options.columns else by_default
-        if options.compute and chosen and (extent.rows is None or row in extent.rows):
-            try:
-                runs = (
-                    evaluator.run(method, split, grid.templates, grid.timed) for split in splits
+        chosen &= options.compute and (extent.rows is None or row in extent.rows)
+        if not chosen or time.monotonic() > deadline or (options.check and not all(stored)):
+            continue
+        try:
+            records = [evaluator.run(method, split, **variant) for split in splits]
+        except MissingDataError as error:
+            found.missing_data[row, column] = error
+        except OutOfTimeError:
+            continue
+        else:
+            if options.check:
+                found.checked[row, column] = list(
+                    zip(found.cells[row, column], records, strict=True)
                 )
-                found.cells[row, column] = list(runs)
-                continue
-            except MissingDataError as error:
-                found.missing_data[row, column] = error
-        variant = {"templates": grid.templates, "timed": grid.timed}
-        stored = [_stored(Request.of(method, grid.backbone, s, **variant), options) for s in splits]
-        if None not in stored:
-            found.cells[row, column] = list(filter(None, stored))
+            found.cells[row, column] = records
     return found
 
-# %% ../../nbs/report/03_grid.ipynb #c028eb25
+# %% ../../nbs/report/03_grid.ipynb #5ca7f890
 def measure(options: Options, *grids: Grid) -> list[Measurements]:
     """Compute the cells that `options` asks for, and look up the others."""
     for row in options.rows or ():
         one_of(["all", *dict.fromkeys(name for grid in grids for name in grid.rows)], row, "row")
     for column in options.columns or ():
         one_of(dict.fromkeys(name for grid in grids for name in grid.columns), column, "column")
-    measured = [_measure_one(grid, options) for grid in grids]
+    deadline = time.monotonic() + 60 * (options.time_limit or math.inf)
+    measured = [_measure_one(grid, options, deadline) for grid in grids]
+    if time.monotonic() > deadline:
+        print("Stopped at the time limit; the same command resumes.", file=sys.stderr)
     errors = {str(error): error for found in measured for error in found.missing_data.values()}
     for message, error in errors.items():
         if not any(found.cells for found in measured):
             raise error
         print(message, file=sys.stderr)
+    if options.check:
+        print(
+            check([pair for found in measured for cell in found.checked.values() for pair in cell]),
+            file=sys.stderr,
+        )
     return measured

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['PROFILES', 'Seeds', 'Names', 'Profile', 'Options']
 
-# %% ../../nbs/report/02_options.ipynb #34a2f7b4
+# %% ../../nbs/report/02_options.ipynb #e0255f2c
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from ..data.catalog import CorruptionSource
 from ..files import Storage
@@ -49,7 +49,7 @@ def _listed(value: Any) -> Any:
 Seeds = Annotated[tuple[int, ...], Field(min_length=1), BeforeValidator(_listed)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 
-# %% ../../nbs/report/02_options.ipynb #f1307506
+# %% ../../nbs/report/02_options.ipynb #9bd38862
 class Options(Settings):
     """How a table is computed, and where its files are. `None` leaves a value to the profile."""
 
@@ -59,6 +59,8 @@ class Options(Settings):
     rows: Names | None = None  # "all", or the names of the rows to compute
     columns: Names | None = None  # the names of the columns to compute
     compute: bool = True  # False draws from the records, and needs no data or weights
+    check: bool = False  # compute the stored cells afresh, and fail if they come out otherwise
+    time_limit: PositiveFloat | None = None  # minutes, after which no batch is started
     corruptions: CorruptionSource = "auto"
     device: str = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -68,9 +70,19 @@ class Options(Settings):
     output_dir: Path = Path("reports")
     progress: bool = True
 
+    @model_validator(mode="after")
+    def _a_check_must_finish(self) -> Self:
+        if self.check and (self.time_limit or not self.compute):
+            raise ValueError("a check computes in full, with no time limit")
+        return self
+
+    @property
+    def profile_name(self) -> str:
+        return self.profile or ("quick" if self.compute else "sample")
+
     def extent(self, profiles: Mapping[str, Profile]) -> Profile:
         """The chosen one of a table's profiles, with this object's changes."""
-        profile = profiles[self.profile or ("quick" if self.compute else "sample")]
+        profile = profiles[self.profile_name]
         rows = None if self.rows == ("all",) else self.rows or profile.rows
         return profile._replace(
             limit=self.limit or profile.limit, seeds=self.seeds or profile.seeds, rows=rows

@@ -1,0 +1,148 @@
+website:
+  sidebar:
+    contents:
+      - index.ipynb
+      - 01_files.ipynb
+      - 02_download.ipynb
+      - 03_hashing.ipynb
+      - 04_settings.ipynb
+      - 90_classifier.ipynb
+      - 91_reproduce.ipynb
+      - 92_inventory.ipynb
+      - 93_commands.ipynb
+      - 94_cli.ipynb
+      - 95_package.ipynb
+      - nbdev.yml
+      - reference.ipynb
+      - sidebar.yml
+      - section: clip
+        contents:
+          - clip/01_backbones.ipynb
+          - clip/02_prompts.ipynb
+          - clip/03_scoring.ipynb
+      - section: data
+        contents:
+          - data/00_images.ipynb
+          - data/01_imageset.ipynb
+          - data/02_filters.ipynb
+          - data/03_corruptions.ipynb
+          - data/04_cifar.ipynb
+          - data/05_sample.ipynb
+          - data/06_layouts.ipynb
+          - data/07_benchmarks.ipynb
+          - data/08_catalog.ipynb
+          - data/09_views.ipynb
+          - data/10_photos.ipynb
+          - data/11_inputs.ipynb
+      - section: engine
+        contents:
+          - engine/01_precision.ipynb
+          - engine/02_linear.ipynb
+          - engine/03_transformer.ipynb
+          - engine/04_image_tower.ipynb
+          - engine/05_resnet.ipynb
+          - engine/06_text_tower.ipynb
+          - engine/07_norm_tuning.ipynb
+          - engine/08_cache.ipynb
+          - engine/09_task.ipynb
+          - engine/10_soft_prompts.ipynb
+      - section: folder
+        contents:
+          - folder/01_lists.ipynb
+          - folder/02_outcome.ipynb
+          - folder/03_page.ipynb
+          - folder/04_classify.ipynb
+      - section: guide
+        contents:
+          - guide/01_shift.ipynb
+          - guide/02_failures.ipynb
+          - guide/03_reproducing.ipynb
+          - guide/04_your_own_method.ipynb
+      - section: methods
+        contents:
+          - methods/01_protocol.ipynb
+          - methods/02_zero_shot.ipynb
+          - methods/03_tent.ipynb
+          - methods/04_lame.ipynb
+          - methods/05_clipartt.ipynb
+          - methods/06_streams.ipynb
+          - methods/07_caches.ipynb
+          - methods/08_tda.ipynb
+          - methods/09_taea.ipynb
+          - methods/10_tpt.ipynb
+          - methods/11_learned.ipynb
+          - methods/12_few_shot.ipynb
+          - methods/13_coop.ipynb
+          - methods/20_registry.ipynb
+      - section: report
+        contents:
+          - report/01_intervals.ipynb
+          - report/02_options.ipynb
+          - report/03_grid.ipynb
+          - report/04_summary.ipynb
+          - report/05_exhibit.ipynb
+          - report/06_table.ipynb
+          - report/07_claims.ipynb
+          - report/08_taea_grids.ipynb
+          - report/09_clipartt_grids.ipynb
+      - section: runs
+        contents:
+          - runs/01_records.ipynb
+          - runs/02_training.ipynb
+          - runs/03_evaluate.ipynb
+      - section: speed
+        contents:
+          - speed/01_plain.ipynb
+          - speed/02_plain_streams.ipynb
+          - speed/03_benchmark.ipynb
+      - section: tables
+        contents:
+          - tables/clipartt_table_02.ipynb
+          - tables/clipartt_table_03.csv
+          - tables/clipartt_table_03.ipynb
+          - tables/clipartt_table_04.csv
+          - tables/clipartt_table_04.ipynb
+          - tables/clipartt_table_05.csv
+          - tables/clipartt_table_05.ipynb
+          - tables/clipartt_table_06.csv
+          - tables/clipartt_table_06.ipynb
+          - tables/clipartt_table_07.ipynb
+          - tables/clipartt_table_08.csv
+          - tables/clipartt_table_08.ipynb
+          - tables/clipartt_table_09.csv
+          - tables/clipartt_table_09.ipynb
+          - tables/clipartt_table_10.ipynb
+          - tables/clipartt_table_11.ipynb
+          - tables/clipartt_table_12.ipynb
+          - tables/clipartt_table_12_b16.csv
+          - tables/clipartt_table_12_b32.csv
+          - tables/clipartt_table_12_l14.csv
+          - tables/clipartt_table_13.ipynb
+          - tables/clipartt_table_13_cifar10.csv
+          - tables/clipartt_table_13_cifar100.csv
+          - tables/clipartt_table_14.csv
+          - tables/clipartt_table_14.ipynb
+          - tables/clipartt_table_15.csv
+          - tables/clipartt_table_15.ipynb
+          - tables/clipartt_table_16.csv
+          - tables/clipartt_table_16.ipynb
+          - tables/clipartt_table_17.csv
+          - tables/clipartt_table_17.ipynb
+          - tables/clipartt_table_18.csv
+          - tables/clipartt_table_18.ipynb
+          - tables/clipartt_table_19.csv
+          - tables/clipartt_table_19.ipynb
+          - tables/demo.ipynb
+          - tables/taea_figure_2.ipynb
+          - tables/taea_readings.ipynb
+          - tables/taea_table_1.ipynb
+          - tables/taea_table_1_rn50.csv
+          - tables/taea_table_1_vit.csv
+          - tables/taea_table_2.ipynb
+          - tables/taea_table_2_rn50.csv
+          - tables/taea_table_2_vit.csv
+          - tables/taea_table_3.csv
+          - tables/taea_table_3.ipynb
+      - section: theory
+        contents:
+          - theory/01_laplacian.ipynb
