@@ -86,7 +86,7 @@ _SHARED_OPTIONS: dict[str, dict[str, Any]] = {
 _RUNNING = "device precision cache-dir results-dir"
 _SAMPLING = "limit seeds corruptions data-dir"
 
-# %% ../nbs/94_cli.ipynb #32e8ccd7
+# %% ../nbs/94_cli.ipynb #069cb1dd
 def build_parser() -> ArgumentParser:
     parser = _Parser(prog="clipartt", description="Test-time adaptation of CLIP.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -182,10 +182,10 @@ def build_parser() -> ArgumentParser:
     add(
         "--methods",
         nargs="+",
-        choices=["clipartt", "tent", "tda", "taea", "tpt"],
+        choices=["clipartt", "tent", "tda", "taea", "tpt", "zero-shot"],
         default=["clipartt", "tent"],
     )
-    add("--dataset", default="sample", help="default: sample; small images get Gaussian noise")
+    add("--dataset", default="sample", help="a name (default: sample), or a folder of your own")
     add("--images", type=int, default=128, help="default: 128")
     add("--steps", type=int, help="default: the method's")
 

@@ -86,7 +86,7 @@ def test_bad_files_are_listed_every_time_and_change_nothing(method, classify, ca
         capsys.readouterr()
         assert classify("--method", method) == clean
         summary = capsys.readouterr().out
-        assert "3 files skipped" in summary and "gone.jpg" in summary
+        assert "Files skipped: 3." in summary and "gone.jpg" in summary
     assert before == {
         path: path.read_bytes() for path in Path("photos").rglob("*") if path.is_file()
     }

@@ -26,7 +26,7 @@ def as_csv(frame: pd.DataFrame) -> str:
         safe[column] = pd.Series(texts, frame.index, object)
     return safe.to_csv(index=False, lineterminator="\r\n")
 
-# %% ../../nbs/folder/02_outcome.ipynb #ae313faf
+# %% ../../nbs/folder/02_outcome.ipynb #fc23cc72
 LARGEST_MATRIX = 12  # classes; beyond it, the commonest confusions are listed
 
 
@@ -97,7 +97,7 @@ class Outcome:
             *([self.accuracy(), self.confusion()] if len(self.scored) else []),
         ]
         if skipped := [list(pair) for pair in self.frame.attrs["skipped"].items()]:
-            exhibits.append(Exhibit(["File", "Reason"], skipped, f"{len(skipped)} files skipped."))
+            exhibits.append(Exhibit(["File", "Reason"], skipped, f"Files skipped: {len(skipped)}."))
         return exhibits
 
     def summary(self, longest: int = 20) -> str:

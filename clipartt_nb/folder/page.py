@@ -55,7 +55,7 @@ small { color: #666; font-weight: normal } .wrong { color: #b00020 }
 </html>
 """
 
-# %% ../../nbs/folder/03_page.ipynb #e6e6b4d8
+# %% ../../nbs/folder/03_page.ipynb #eb101378
 THUMBNAILS = 1000  # in the galleries by class together, if there are no more classes than this
 
 
@@ -73,10 +73,10 @@ def _spread(rows: pd.DataFrame, count: int) -> pd.DataFrame:
 
 def render_page(outcome: Outcome, folder: Path) -> str:
     frame, by_class = outcome.frame, outcome.frame.groupby("label")
-    each = min(27, max(1, THUMBNAILS // len(by_class)))
+    each = min(24, max(1, THUMBNAILS // len(by_class)))
     galleries = [
-        ("Changed by adaptation", _spread(outcome.changed, 90), len(outcome.changed)),
-        ("Least confident", frame.nsmallest(27, "confidence"), len(frame)),
+        ("Changed by adaptation", _spread(outcome.changed, 96), len(outcome.changed)),
+        ("Least confident", frame.nsmallest(24, "confidence"), len(frame)),
         *((f"Class: {name}", _spread(rows, each), len(rows)) for name, rows in by_class),
     ]
     paths = list({path for _, rows, _ in galleries for path in rows["path"]})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLAIN', 'benchmark_images', 'Benchmark', 'stream_cost']
 
-# %% ../../nbs/speed/03_benchmark.ipynb #066a8bd0
+# %% ../../nbs/speed/03_benchmark.ipynb #753d86d3
 import resource
 import sys
 import time
@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,12 @@ from torch.nn.functional import normalize
 
 from ..clip.backbones import load_backbone
 from ..data.benchmarks import FILE_SETS
-from ..data.catalog import Split, load_split
+from ..data.catalog import DATASETS, Split, load_split
 from ..data.corruptions import corrupt
-from ..data.images import Images, Output
+from ..data.images import Images, Output, as_stored
 from ..data.imageset import ImageSet
-from ..data.sample import load_sample
+from ..data.inputs import ImageSource, to_image
+from ..data.sample import PHOTOGRAPHS, load_sample
 from ..engine.precision import choose_device, choose_precision
 from ..engine.task import Batch, Engine, Task
 from ..files import Storage
@@ -38,9 +40,13 @@ from ..methods.tpt import Tpt
 from .plain import PlainLoop
 from .plain_streams import PlainStream
 
-# %% ../../nbs/speed/03_benchmark.ipynb #47e83419
+# %% ../../nbs/speed/03_benchmark.ipynb #6d942311
 def benchmark_images(dataset: str, size: int, storage: Storage) -> ImageSet:
-    """`size` files of a file benchmark, or `size` small images with Gaussian noise."""
+    """`size` files of a benchmark or of a folder, or `size` small images with Gaussian noise."""
+    if dataset not in DATASETS and Path(dataset).is_dir():
+        paths = np.array(ImageSource(dataset).items[:size], dtype=object)
+        no_labels = np.zeros(len(paths), np.int64)
+        return ImageSet(paths, no_labels, no_labels, tuple(PHOTOGRAPHS), source="own")
     if dataset in FILE_SETS:
         return load_split(Split(dataset=dataset, limit=size), storage)
     if dataset == "sample":
@@ -59,7 +65,7 @@ def _in_new_process(function: Callable[..., Output], *arguments: object) -> Outp
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
 
-# %% ../../nbs/speed/03_benchmark.ipynb #f23e0d79
+# %% ../../nbs/speed/03_benchmark.ipynb #587c3679
 PLAIN = "plain loop"
 
 
@@ -86,7 +92,8 @@ class Benchmark:
         )
 
     def _time(self, contender: str) -> tuple[float, float, NDArray[np.float32]]:
-        adapt, images = self._adapter(contender), Images(self.data.images)
+        read = to_image if self.data.source == "own" and contender != PLAIN else as_stored
+        adapt, images = self._adapter(contender), Images(self.data.images, read)
         is_tuning = isinstance(self.method, NormTuning)
         brief = self.method.changed(steps=1) if is_tuning else self.method
         adapt(brief, images.take(range(min(len(images), 1 if isinstance(brief, Tpt) else 2))))
