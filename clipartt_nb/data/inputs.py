@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from PIL import Image
 from torch.utils.data import IterableDataset
@@ -65,7 +64,11 @@ def to_image(item: Any) -> Image.Image:
         )
     return as_seen(Image.fromarray(item))
 
-# %% ../../nbs/data/11_inputs.ipynb #74e228bf
+# %% ../../nbs/data/11_inputs.ipynb #09cf75e4
+def _is_by_position(images: Any) -> bool:
+    return hasattr(images, "__getitem__") and not hasattr(images, "iloc")  # pandas goes by label
+
+
 class ImageSource:
     """What a user passed as images, as a list of items for `to_image`."""
 
@@ -83,7 +86,7 @@ class ImageSource:
             raise ValueError(
                 "an array of images must be (images, height, width, 3); put one image in a list"
             )
-        elif isinstance(images, IterableDataset | pd.Series) or not hasattr(images, "__getitem__"):
+        elif isinstance(images, IterableDataset) or not _is_by_position(images):
             images = list(images)
         if len(images) == 0:
             raise ValueError(f"there are no images in {self.folder or 'the input'}")

@@ -26,7 +26,7 @@ def uses_onednn(device: torch.device, dtype: torch.dtype) -> bool:
     """Without bfloat16 instructions, the emulation is left to PyTorch."""
     return prefers_onednn(device) and (dtype == torch.float32 or has_fast_bf16(device))
 
-# %% ../../nbs/engine/02_linear.ipynb #38e8c7a6
+# %% ../../nbs/engine/02_linear.ipynb #2b1ff2db
 ROWS_PER_PRODUCT = 1000  # on a CPU: enough to run at full speed, few enough to stay in cache
 
 

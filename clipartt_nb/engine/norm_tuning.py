@@ -73,7 +73,7 @@ def _joined_features(tower: ImageTower, chunks: list[Tensor], kept: int) -> Tens
     # Autograd runs the latest work first, so the kept chunks are freed before any is recomputed.
     return torch.cat([tower(chunk) for chunk in chunks[:kept]] + recomputed)
 
-# %% ../../nbs/engine/07_norm_tuning.ipynb #39c5d2df
+# %% ../../nbs/engine/07_norm_tuning.ipynb #af685375
 Loss = Callable[[Tensor], Tensor | None]
 
 
@@ -97,15 +97,14 @@ def tune_norms(
     tower = tunable_copy(tower)
     if uses_batch_statistics(tower):
         tower.chunk_size = len(pixels)
-    chunks = tower.chunks(pixels)
+    count, chunks = len(pixels), tower.chunks(pixels)
+    del pixels  # a ViT's chunks are a quarter of their size
     kept = 1 if per_image else _chunks_that_fit(tower, chunks)
     groups = [[chunk] for chunk in chunks] if per_image else [chunks]
     optimizer = torch.optim.Adam([p for p in tower.parameters() if p.requires_grad], learning_rate)
     for _ in range(steps):
         features = [
-            _backpropagate(
-                loss, _joined_features(tower, group, kept), sum(map(len, group)) / len(pixels)
-            )
+            _backpropagate(loss, _joined_features(tower, group, kept), sum(map(len, group)) / count)
             for group in groups
         ]
         optimizer.step()

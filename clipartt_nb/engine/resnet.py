@@ -87,12 +87,12 @@ class OneQueryPool:
         values = torch.einsum("bhc,hdc->bhd", pooled, self.value) + self.value_bias
         return self.output(values.flatten(1))
 
-# %% ../../nbs/engine/05_resnet.ipynb #953ffda4
+# %% ../../nbs/engine/05_resnet.ipynb #80836f68
 class FrozenResNet(ImageTower):
     """OpenAI's modified ResNet, with nothing left to tune."""
 
     def __init__(self, stock: Any, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, chunk_size=6)
+        super().__init__(device, chunk_size=4)
         self.pool = OneQueryPool(stock.attnpool, device)
         stem = (stock.conv1, stock.bn1), (stock.conv2, stock.bn2), (stock.conv3, stock.bn3)
         first, *blocks = chain(stock.layer1, stock.layer2, stock.layer3, stock.layer4)
@@ -104,8 +104,13 @@ class FrozenResNet(ImageTower):
             *(FoldedBottleneck(block, device, dtype) for block in blocks),
         ]
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def _grid(self, pixels: Tensor) -> Tensor:
         grid = pixels.contiguous(memory_format=torch.channels_last)
         for layer in self.layers:
             grid = layer(grid)
-        return normalize(self.pool(grid), dim=-1)
+        return grid
+
+    @torch.no_grad()
+    def encode(self, chunks: list[Tensor]) -> Tensor:
+        """The pool's time goes into reading its weights, so it takes all chunks at once."""
+        return normalize(self.pool(torch.cat([self._grid(chunk) for chunk in chunks])), dim=-1)

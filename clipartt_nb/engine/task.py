@@ -98,7 +98,7 @@ class Task:
         """Class logits, (images, classes), from image features."""
         return cosine_logits(image_features, self.class_features, self.engine.scale)
 
-# %% ../../nbs/engine/09_task.ipynb #3a590070
+# %% ../../nbs/engine/09_task.ipynb #bd4158e6
 IMAGES_IN_MEMORY = 128
 
 
@@ -118,11 +118,13 @@ class Batch:
         hidden = not self.progress or len(self) <= IMAGES_IN_MEMORY
         return tqdm(None, title, len(self), leave=False, disable=hidden, unit="image", delay=2)
 
-    @cached_property
+    @property
     def pixels(self) -> Tensor:
         """Resized and normalised images, (images, 3, height, width)."""
-        loaded = self.images.load(self.task.engine.backbone.preprocess, range(len(self)))
-        return torch.stack(list(loaded.values()))
+        preprocess, positions = self.task.engine.backbone.preprocess, range(len(self))
+        # A few at a time: memory that a worker thread has freed is of no use to this one.
+        groups = (self.images.load(preprocess, positions[n : n + 16]) for n in positions[::16])
+        return torch.cat([torch.stack(list(group.values())) for group in groups])
 
     def _encode_group(self, positions: range) -> dict[int, Tensor]:
         engine, cache = self.task.engine, self.task.cache
