@@ -8,7 +8,7 @@ demo: .venv/.package
 	$(BIN)/clipartt demo
 
 lab: .venv/.lab
-	$(BIN)/jupyter lab nbs/index.ipynb
+	$(BIN)/jupyter lab --ServerApp.root_dir=. nbs/index.ipynb
 
 test: check
 	$(BIN)/pytest -m "not slow and not shared"

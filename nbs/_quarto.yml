@@ -10,7 +10,7 @@ format:
     grid:
       body-width: 1000px
     include-in-header:
-      text: <style>mi[mathvariant="normal"] { padding-inline:0.1em } p, li { max-width:50em }</style>
+      text: <style>mi[mathvariant="normal"] { padding-inline:0.1em } p, li { max-width:50em } pre code { font-size:0.86em }</style>
 
 website:
   title: clipartt_nb

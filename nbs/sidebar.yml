@@ -85,11 +85,13 @@ website:
           - report/07_claims.ipynb
           - report/08_taea_grids.ipynb
           - report/09_clipartt_grids.ipynb
+          - report/10_snapshots.ipynb
       - section: runs
         contents:
           - runs/01_records.ipynb
           - runs/02_training.ipynb
           - runs/03_evaluate.ipynb
+          - runs/04_check.ipynb
       - section: speed
         contents:
           - speed/01_plain.ipynb
@@ -97,6 +99,9 @@ website:
           - speed/03_benchmark.ipynb
       - section: tables
         contents:
+          - tables/clipartt_figure_2.ipynb
+          - tables/clipartt_figure_3.ipynb
+          - tables/clipartt_figure_4.ipynb
           - tables/clipartt_table_02.ipynb
           - tables/clipartt_table_03.csv
           - tables/clipartt_table_03.ipynb

@@ -26,14 +26,10 @@ def tidy(page: Path, at_root: bool) -> None:
     """Drop nbdev's links to a repository, and its signatures where the whole source follows."""
     text = re.sub(r"\[source\]\(/blob/.*?\}", "", page.read_text(encoding="utf-8"))
     notebook = nbformat.reads(text.replace("](../", "](") if at_root else text, 4)
-    kept: list[nbformat.NotebookNode] = []
+    if "code-summary" in text:
+        notebook.cells = [cell for cell in notebook.cells if not cell.get("has_sd")]
     for cell in notebook.cells:
-        if "code-summary" in cell.source:
-            cell.source = re.sub(r"#\| code-(fold|summary):.*\n", "", cell.source)
-            while kept[-1].get("has_sd"):
-                kept.pop()
-        kept.append(cell)
-    notebook.cells = kept
+        cell.source = re.sub(r"#\| code-(fold|summary):.*\n", "", cell.source)
     nbformat.write(notebook, page)
 
 
