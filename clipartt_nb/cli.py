@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from . import __version__, commands
 
-# %% ../nbs/94_cli.ipynb #5065966f
+# %% ../nbs/94_cli.ipynb #3244897f
 class _Parser(ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(argument_default=SUPPRESS, allow_abbrev=False, **options)
@@ -33,6 +33,13 @@ def _assignment(text: str) -> tuple[str, str]:
     if not equals:
         raise ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
     return name.replace("-", "_"), value
+
+
+def _workers(text: str) -> int:
+    """Zero stands for one on each GPU."""
+    if text != "gpus" and not (text.isdecimal() and int(text)):
+        raise ArgumentTypeError(f"expected gpus or a number from 1, not {text!r}")
+    return 0 if text == "gpus" else int(text)
 
 
 def _add_method_options(parser: ArgumentParser, **method_option: Any) -> None:
@@ -86,7 +93,7 @@ _SHARED_OPTIONS: dict[str, dict[str, Any]] = {
 _RUNNING = "device precision cache-dir results-dir"
 _SAMPLING = "limit seeds corruptions data-dir"
 
-# %% ../nbs/94_cli.ipynb #069cb1dd
+# %% ../nbs/94_cli.ipynb #0ca39cc0
 def build_parser() -> ArgumentParser:
     parser = _Parser(prog="clipartt", description="Test-time adaptation of CLIP.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -133,9 +140,10 @@ def build_parser() -> ArgumentParser:
         metavar="ID",
         help="such as clipartt-table-8 or taea-figure-2, or all",
     )
+    profiles = ["quick", "sample", "paper"]
     add(
         "--profile",
-        choices=["quick", "sample", "paper"],
+        choices=profiles,
         help="quick (default): one row, in minutes; sample: as committed; paper: everything",
     )
     add("--rows", help="the rows to compute, such as 'Fog,Snow', or all")
@@ -148,6 +156,27 @@ def build_parser() -> ArgumentParser:
         action="store_false",
         help="draw from the records and compute nothing",
     )
+    add(
+        "--workers",
+        type=_workers,
+        metavar="N",
+        help="share the runs among N workers; gpus: one for each GPU",
+    )
+    add(
+        "--slurm",
+        type=_assignment,
+        nargs="*",
+        metavar="NAME=VALUE",
+        help="run the workers as a job array, with these sbatch options",
+    )
+
+    add = command(
+        "status",
+        "show which cells are measured, and the time left",
+        f"{_SAMPLING} precision cache-dir results-dir",
+    ).add_argument
+    add("tables", nargs="*", default=[], metavar="ID", help="default: all")
+    add("--profile", choices=profiles, help="default: sample")
 
     evaluate = command(
         "evaluate", "run one method on one data set", f"backbone {_SAMPLING} {_RUNNING}"

@@ -65,6 +65,8 @@ website:
             contents: runs/*.ipynb
           - section: Reports
             contents: report/*.ipynb
+          - section: Reproducing many tables
+            contents: sweep/*.ipynb
           - section: Tables
             contents: tables/*.ipynb
           - section: Your own folder

@@ -20,13 +20,13 @@ import pytest
 from conftest import REPOSITORY
 
 from clipartt_nb.report.options import Options
-from clipartt_nb.reproduce import NOTEBOOKS
+from clipartt_nb.sweep.notebooks import NOTEBOOKS
 
 # A module imports only from earlier layers, or from an earlier notebook of its own folder.
 LAYERS = [
     *["files", "download", "hashing", "settings"],
     *["clip", "data", "engine", "methods", "theory", "runs", "report", "speed"],
-    *["classifier", "folder", "reproduce", "inventory", "commands", "cli"],
+    *["classifier", "folder", "sweep", "inventory", "commands", "cli"],
 ]
 
 

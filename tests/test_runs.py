@@ -68,6 +68,17 @@ def test_a_longer_run_reuses_only_whole_batches_with_the_same_inputs(evaluator, 
     assert extended.model_dump(exclude=timing) == fresh.model_dump(exclude=timing)
 
 
+def test_a_shorter_run_is_cut_from_a_longer_one(evaluator, batch_sizes):
+    method = Clipartt(steps=2, batch_size=4)
+    evaluator.run(method, SPLIT)
+    splits = [SPLIT.model_copy(update={"limit": limit}) for limit in (8, 6)]
+    derived = [evaluator.run(method, split) for split in splits]
+    assert batch_sizes == [4, 4, 2, 2]
+    for record, split in zip(derived, splits, strict=True):
+        fresh, timing = replace(evaluator, fresh=True).run(method, split), {"finished", "seconds"}
+        assert record.model_dump(exclude=timing) == fresh.model_dump(exclude=timing)
+
+
 def test_every_change_is_a_new_run(evaluator, tmp_path, monkeypatch, sample):
     class Revised(Tent):
         revision = 2

@@ -25,7 +25,7 @@ from clipartt_nb.report.intervals import accuracy_estimate, gain_estimate
 from clipartt_nb.report.options import Options
 from clipartt_nb.report.summary import summarise
 from clipartt_nb.report.table import Table, published
-from clipartt_nb.reproduce import NOTEBOOKS
+from clipartt_nb.sweep.notebooks import NOTEBOOKS
 from clipartt_nb.runs import evaluate
 from clipartt_nb.runs.check import NothingToCheckError
 from clipartt_nb.runs.records import Inputs, Record, RecordStore, Request, read_record

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DATASETS', 'CorruptionSource', 'Split', 'load_clean', 'load_split']
 
-# %% ../../nbs/data/08_catalog.ipynb #48ede223
+# %% ../../nbs/data/08_catalog.ipynb #5394e71b
 from typing import Literal, Self
 
 import numpy as np
@@ -13,13 +13,13 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from .benchmarks import FILE_SETS
 from .cifar import CIFAR, load_cifar, load_cifar10_1, load_official_corruption
-from .corruptions import CORRUPTIONS, corrupt
+from .corruptions import ALL_CORRUPTIONS, corrupt
 from .imageset import ImageSet
 from .sample import load_sample
 from ..files import Storage
 from ..settings import Settings, one_of
 
-# %% ../../nbs/data/08_catalog.ipynb #bfbfb793
+# %% ../../nbs/data/08_catalog.ipynb #8516401a
 DATASETS = (*CIFAR, "cifar10.1", "sample", *FILE_SETS)
 CorruptionSource = Literal["auto", "official", "regenerated"]
 
@@ -42,7 +42,7 @@ class Split(Settings):
     @field_validator("corruption")
     @classmethod
     def _known_corruption(cls, name: str | None) -> str | None:
-        return None if name is None else one_of(CORRUPTIONS, name)
+        return None if name is None else one_of(ALL_CORRUPTIONS, name)
 
     @model_validator(mode="after")
     def _corruption_fits(self) -> Self:

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['PROFILES', 'Seeds', 'Names', 'Profile', 'Options']
 
-# %% ../../nbs/report/02_options.ipynb #e0255f2c
+# %% ../../nbs/report/02_options.ipynb #a2b8a077
+import math
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -49,7 +51,7 @@ def _listed(value: Any) -> Any:
 Seeds = Annotated[tuple[int, ...], Field(min_length=1), BeforeValidator(_listed)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 
-# %% ../../nbs/report/02_options.ipynb #9bd38862
+# %% ../../nbs/report/02_options.ipynb #72833c19
 class Options(Settings):
     """How a table is computed, and where its files are. `None` leaves a value to the profile."""
 
@@ -86,6 +88,16 @@ class Options(Settings):
         rows = None if self.rows == ("all",) else self.rows or profile.rows
         return profile._replace(
             limit=self.limit or profile.limit, seeds=self.seeds or profile.seeds, rows=rows
+        )
+
+    def deadline(self) -> float:
+        """When the time limit ends, on `time.monotonic`, if it starts now."""
+        return time.monotonic() + 60 * (self.time_limit or math.inf)
+
+    def render_only(self) -> Self:
+        """These options for drawing the same profile, with nothing computed."""
+        return self.model_copy(
+            update={"compute": False, "check": False, "profile": self.profile_name}
         )
 
     @property

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['OutOfTimeError', 'Evaluator']
 
-# %% ../../nbs/runs/03_evaluate.ipynb #09f31048
+# %% ../../nbs/runs/03_evaluate.ipynb #b23f3ac0
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -38,7 +39,7 @@ def _predict(method: Method, task: Task, images: Any, progress: bool) -> Vector:
     seconds = torch.full([len(images)], (time.perf_counter() - start) / len(images))
     return torch.stack([*classes, seconds], dim=1).numpy()
 
-# %% ../../nbs/runs/03_evaluate.ipynb #7af72647
+# %% ../../nbs/runs/03_evaluate.ipynb #fa1aa6bd
 class OutOfTimeError(TimeoutError):
     """The deadline passed. Finished batches are in the cache."""
 
@@ -55,22 +56,30 @@ def _predict_batches(
             raise OutOfTimeError
         done[key] = _predict(method, task, batches[key], bool(title)).ravel()
         task.cache.write({key: done[key]})
-    return np.concatenate([done[key] for key in batches]).reshape(-1, 3)
+    return np.concatenate([np.empty(0, np.float32), *(done[key] for key in batches)]).reshape(-1, 3)
 
-# %% ../../nbs/runs/03_evaluate.ipynb #e1d0388c
-def _shorter_run(
-    store: RecordStore, request: Request, inputs: Inputs, data: ImageSet, batch_size: int
+# %% ../../nbs/runs/03_evaluate.ipynb #e62962ce
+def _stored_start(
+    store: RecordStore,
+    request: Request,
+    inputs: Inputs,
+    data: ImageSet,
+    size: int,
+    load: Callable[[Split], ImageSet],
 ) -> Record | None:
-    """The longest stored run that is made of this run's first batches."""
-    for count in reversed(range(batch_size, len(data), batch_size)):
-        split = request.split.model_copy(update={"limit": count})
-        for record in store.answers(request.model_copy(update={"split": split})):
-            images = data.take(np.arange(count)).fingerprint()
-            if record.inputs == inputs.model_copy(update={"images": images}):
-                return record
+    """The most of this run's first batches that a stored run with another limit holds."""
+    for record in sorted(store.with_any_limit(request), key=lambda other: -len(other.labels)):
+        rows = np.arange(min(len(record.labels), len(data)) // size * size)
+        if len(rows) and record.inputs == inputs.model_copy(
+            update={"images": record.inputs.images}
+        ):
+            theirs = load(record.request.split)
+            is_current = theirs.fingerprint() == record.inputs.images
+            if is_current and theirs.take(rows).fingerprint() == data.take(rows).fingerprint():
+                return record.first(len(rows))
     return None
 
-# %% ../../nbs/runs/03_evaluate.ipynb #574a1b25
+# %% ../../nbs/runs/03_evaluate.ipynb #eab38fa6
 @dataclass
 class Evaluator:
     """Runs methods with one backbone, and keeps their records in `results_dir`."""
@@ -93,6 +102,9 @@ class Evaluator:
     def store(self) -> RecordStore:
         return RecordStore(self.results_dir)
 
+    def _load(self, split: Split) -> ImageSet:
+        return load_split(split, self.storage, self.corruptions)
+
     def run(
         self,
         method: Method,
@@ -101,10 +113,7 @@ class Evaluator:
         timed: bool = False,  # use no cache, and key the record by the device
     ) -> Record:
         """The record of `method` on `split`, computed if it is not stored."""
-        data, method = (
-            load_split(split, self.storage, self.corruptions),
-            method.for_dataset(split.dataset),
-        )
+        data, method = self._load(split), method.for_dataset(split.dataset)
         training = plan_training(method, split, self.engine, self.storage, self.progress)
         request = Request.of(method, self.backbone, split, templates=templates, timed=timed)
         inputs = Inputs(
@@ -126,7 +135,10 @@ class Evaluator:
     def _compute(self, method: Method, data: ImageSet, request: Request, inputs: Inputs) -> Record:
         size, key = method.batch_size or len(data), run_key(request, inputs)
         cache = Cache(None if request.timed or self.fresh else self.storage.cache_dir)
-        shorter = None if self.fresh else _shorter_run(self.store, request, inputs, data, size)
+        is_alone = self.fresh or request.timed or not method.batch_size
+        shorter = (
+            None if is_alone else _stored_start(self.store, request, inputs, data, size, self._load)
+        )
         rest = data.take(np.arange(len(shorter.labels) if shorter else 0, len(data)))
         starts = range(len(data) - len(rest), len(data), size)
         batches = {f"{key}/{start}": data.images[start : start + size] for start in starts}

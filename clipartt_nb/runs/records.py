@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Request', 'Inputs', 'run_key', 'Record', 'RecordStore', 'read_record']
 
-# %% ../../nbs/runs/01_records.ipynb #dfcd2be2
+# %% ../../nbs/runs/01_records.ipynb #611d1888
 import json
 import re
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -61,7 +62,7 @@ class Inputs(Settings):
 def run_key(request: Request, inputs: Inputs) -> str:
     return digest(request.model_dump(mode="json"), inputs.model_dump(mode="json"))[:20]
 
-# %% ../../nbs/runs/01_records.ipynb #5fe2d0bf
+# %% ../../nbs/runs/01_records.ipynb #6334aa73
 class Record(BaseModel):
     """A finished run. The last four lists have one entry for each image, in the order seen."""
 
@@ -84,6 +85,14 @@ class Record(BaseModel):
             raise ValueError("the per-image lists must be of one length, and not empty")
         return self
 
+    def first(self, count: int) -> Self:
+        """The outcomes of the first `count` images."""
+        lists = ("image_ids", "labels", "predictions", "zero_shot_correct")
+        seconds = round(self.seconds * count / len(self.labels), 2)
+        return self.model_copy(
+            update={name: getattr(self, name)[:count] for name in lists} | {"seconds": seconds}
+        )
+
     @property
     def correct(self) -> list[int]:
         return [int(a == b) for a, b in zip(self.predictions, self.labels, strict=True)]
@@ -96,12 +105,15 @@ class Record(BaseModel):
     def zero_shot_accuracy(self) -> float:
         return 100 * float(np.mean(self.zero_shot_correct))
 
-# %% ../../nbs/runs/01_records.ipynb #ff3600ec
+# %% ../../nbs/runs/01_records.ipynb #d68b0f0d
 class RecordStore:
     """The records under one folder."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(read_record, sorted(self.folder.glob("*/*.json")))
 
     def _prefix(self, request: Request) -> Path:
         split = request.split
@@ -127,6 +139,13 @@ class RecordStore:
         prefix = self._prefix(request)
         records = map(read_record, sorted(prefix.parent.glob(f"{prefix.name}.*.json")))
         return [record for record in records if record.request == request]
+
+    def with_any_limit(self, request: Request) -> list[Record]:
+        """Every record of `request`, and of those that differ from it in their limit alone."""
+        prefix, limit = self._prefix(request), {"split": {"limit"}}
+        records = map(read_record, sorted(prefix.parent.glob(f"{prefix.stem}.*.json")))
+        wanted = request.model_dump(mode="json", exclude=limit)
+        return [r for r in records if r.request.model_dump(mode="json", exclude=limit) == wanted]
 
 
 def read_record(path: Path) -> Record:
