@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['even_batches', 'SkippedFilesWarning', 'Classifier']
 
-# %% ../nbs/90_classifier.ipynb #585b322b
+# %% ../nbs/90_classifier.ipynb #042484d5
 import math
 import sys
 import warnings
@@ -20,13 +20,15 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from .clip.prompts import PHOTO_TEMPLATE, check_template
+from .clip.prompts import check_template
 from .data.images import Images
 from .data.inputs import ImageSource, clean_classes, to_image
 from .engine.cache import Cache
 from .engine.task import Batch, Task, load_engine
 from .hashing import generator
+from .methods.auto import Auto
 from .methods.few_shot import FewShot
+from .methods.learned import Learning
 from .methods.protocol import Method, NormTuning
 from .methods.registry import DEFAULT_METHOD, make_method
 from .methods.streams import StreamMethod
@@ -40,7 +42,7 @@ def even_batches(count: int, largest: int | None, seed: int | None = 0) -> list[
         return [order.tolist()]
     return [sorted(batch.tolist()) for batch in np.array_split(order, math.ceil(count / largest))]
 
-# %% ../nbs/90_classifier.ipynb #3b87367c
+# %% ../nbs/90_classifier.ipynb #cd35fd60
 class SkippedFilesWarning(UserWarning):
     """Some files were not labelled."""
 
@@ -64,7 +66,7 @@ class Classifier:
     ) -> None:
         words, self.method = clean_classes(classes), make_method(method, **settings)
         if templates is None:
-            templates = self.method.templates or PHOTO_TEMPLATE
+            templates = self.method.templates_for()
         templates = [templates] if isinstance(templates, str) else list(templates)
         if not [check_template(template) for template in templates]:
             raise ValueError("at least one template is needed")
@@ -74,21 +76,17 @@ class Classifier:
         engine = load_engine(backbone, device, precision)
         self.task = Task(engine, list(words.values()), templates, cache)
 
-    def _survey(self, images: Images, source: ImageSource) -> Tensor | None:
-        """Find the unreadable files. Returns the frozen features, unless tuning will give them."""
-        if not isinstance(self.method, NormTuning):
-            return Batch(self.task, images, self.progress).features
-        images.load(lambda image: None, source.file_positions())
-        return None
-
-    @torch.inference_mode(False)
-    def _run(
-        self, source: ImageSource, may_skip: bool
-    ) -> tuple[list[int], Tensor, Tensor, dict[str, str]]:
-        """The positions read, their adapted and zero-shot logits, and the files skipped."""
+    def _readable(self, source: ImageSource, may_skip: bool) -> tuple[Batch, dict[str, str]]:
+        """The images that can be read, and why the other files cannot."""
         failures: dict[int, str] = {}
-        images = Images(source.items, to_image)
-        features = self._survey(replace(images, failures=failures if may_skip else None), source)
+        batch = Batch(self.task, Images(source.items, to_image), self.progress)
+        trial = Batch(
+            self.task, replace(batch.images, failures=failures if may_skip else None), self.progress
+        )
+        if isinstance(self.method, NormTuning):  # tuning will give the frozen features
+            trial.images.load(lambda image: None, source.file_positions())
+        else:
+            batch.features = trial.features
         kept = [position for position in range(len(source)) if position not in failures]
         skipped = {source.name(path): "not an image format that is read" for path in source.ignored}
         skipped |= {source.name(source.items[row]): why for row, why in sorted(failures.items())}
@@ -97,8 +95,16 @@ class Classifier:
             if not kept:
                 raise ValueError(f"no image could be read ({examples})")
             message = f"skipped {len(skipped)} file(s), such as {examples}"
-            warnings.warn(message, SkippedFilesWarning, stacklevel=4)
+            warnings.warn(message, SkippedFilesWarning, stacklevel=5)
+        return batch.take(kept), skipped
 
+    @torch.inference_mode(False)
+    def _run(
+        self, source: ImageSource, may_skip: bool
+    ) -> tuple[list[int], Tensor, Tensor, dict[str, str]]:
+        """The positions read, their adapted and zero-shot logits, and the files skipped."""
+        readable, skipped = self._readable(source, may_skip)
+        kept = list(readable.images.rows or ())
         adapted, zero_shot = torch.empty(2, len(kept), len(self.classes))
         batches = even_batches(len(kept), self.method.batch_size, self.seed)
         if self.method.name == "clipartt" and 1 < len(batches[-1]) <= 32:
@@ -108,10 +114,7 @@ class Classifier:
         for rows in tqdm(
             batches, self.method.name, unit="batch", disable=hidden, leave=False, delay=2
         ):
-            positions = [kept[row] for row in rows]
-            batch = Batch(self.task, images.take(positions), self.progress)
-            if features is not None:
-                batch.features = features[positions]
+            batch = readable.take(rows)
             adapted[rows], zero_shot[rows] = self.method(batch), batch.zero_shot_logits.cpu()
         return kept, adapted, zero_shot, skipped
 
@@ -156,14 +159,25 @@ class Classifier:
 
         return feed
 
-    def _few_shot(self) -> FewShot:
-        if not isinstance(self.method, FewShot):
-            raise ValueError(f"{self.method.name} takes no labels; coop, cocoop and tip-adapter do")
-        return self.method
-
-    def fit(self, images: Any, labels: Iterable[str]) -> Self:
-        """For the few-shot methods: learn from images and the name of each one's class."""
-        method, batch = self._few_shot(), self._batch(images)
+    @torch.inference_mode(False)
+    def fit(self, images: Any, labels: Iterable[str] | None = None) -> Self:
+        """Learn once, for all later calls. Only the few-shot methods take each image's class."""
+        method = self.method
+        if isinstance(method, Auto) and labels is None:
+            source = images if isinstance(images, ImageSource) else ImageSource(images)
+            batch, _ = self._readable(source, may_skip=True)
+            self.method = method.fit(batch.take(even_batches(len(batch), None, self.seed)[0]))
+            return self
+        if not isinstance(method, FewShot):
+            what = (
+                "has nothing to keep; auto has"
+                if labels is None
+                else "takes no labels; coop, cocoop and tip-adapter do"
+            )
+            raise ValueError(f"{method.name} {what}")
+        if labels is None:
+            raise ValueError(f"{method.name} needs the label of each image")
+        batch = self._batch(images)
         numbers = [self.classes.index(one_of(self.classes, str(name), "label")) for name in labels]
         if len(numbers) != len(batch):
             raise ValueError(f"there are {len(batch)} images but {len(numbers)} labels")
@@ -172,4 +186,6 @@ class Classifier:
 
     def save(self, path: str | Path) -> None:
         """Write what `fit` learned. The setting `weights` loads it."""
-        self._few_shot().save(path)
+        if not isinstance(self.method, Learning):
+            raise ValueError(f"{self.method.name} has nothing to save")
+        self.method.save(path)

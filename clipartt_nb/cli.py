@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from . import __version__, commands
 
-# %% ../nbs/94_cli.ipynb #3244897f
+# %% ../nbs/94_cli.ipynb #cb7755e9
 class _Parser(ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(argument_default=SUPPRESS, allow_abbrev=False, **options)
@@ -43,7 +43,10 @@ def _workers(text: str) -> int:
 
 
 def _add_method_options(parser: ArgumentParser, **method_option: Any) -> None:
-    names = "zero-shot, tent, lame, clipartt, tda, taea, tpt, difftpt, coop, cocoop or tip-adapter"
+    names = (
+        "auto, zero-shot, tent, lame, clipartt, tda, taea, mint, stata, "
+        "tpt, difftpt, coop, cocoop or tip-adapter"
+    )
     group = parser.add_argument_group("the method, whose settings default to its paper's")
     group.add_argument("--method", help=names, **method_option)
     for setting in ("batch-size", "steps", "learning-rate", "top-k", "target", "gamma", "weights"):
@@ -93,7 +96,7 @@ _SHARED_OPTIONS: dict[str, dict[str, Any]] = {
 _RUNNING = "device precision cache-dir results-dir"
 _SAMPLING = "limit seeds corruptions data-dir"
 
-# %% ../nbs/94_cli.ipynb #0ca39cc0
+# %% ../nbs/94_cli.ipynb #f7ac1420
 def build_parser() -> ArgumentParser:
     parser = _Parser(prog="clipartt", description="Test-time adaptation of CLIP.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -129,6 +132,7 @@ def build_parser() -> ArgumentParser:
         action="append",
         help="such as 'a sketch of a {}'; may be repeated",
     )
+    add("--save", type=_path, metavar="FILE", help="keep the adaptation, for --weights to apply")
     add("--seed", type=int, help="of the shuffle (default: 0)")
 
     add = command(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DATASETS', 'CorruptionSource', 'Split', 'load_clean', 'load_split']
 
-# %% ../../nbs/data/08_catalog.ipynb #5394e71b
+# %% ../../nbs/data/08_catalog.ipynb #d1243987
 from typing import Literal, Self
 
 import numpy as np
@@ -13,13 +13,27 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from .benchmarks import FILE_SETS
 from .cifar import CIFAR, load_cifar, load_cifar10_1, load_official_corruption
-from .corruptions import ALL_CORRUPTIONS, corrupt
+from clipartt_nb.data.corruptions import (
+    ALL_CORRUPTIONS,
+    CORRUPTIONS,
+    VALIDATION_CORRUPTIONS,
+    corrupt,
+)
 from .imageset import ImageSet
+from clipartt_nb.data.mixes import (
+    Half,
+    Mix,
+    half_of,
+    in_class_order,
+    near_duplicates,
+    skewed,
+    under_each,
+)
 from .sample import load_sample
 from ..files import Storage
 from ..settings import Settings, one_of
 
-# %% ../../nbs/data/08_catalog.ipynb #8516401a
+# %% ../../nbs/data/08_catalog.ipynb #7d5e161f
 DATASETS = (*CIFAR, "cifar10.1", "sample", *FILE_SETS)
 CorruptionSource = Literal["auto", "official", "regenerated"]
 
@@ -31,6 +45,8 @@ class Split(Settings):
     corruption: str | None = None
     severity: int = Field(default=5, ge=1, le=5)
     only_class: str | None = None  # keeps the images of one class, to see a method fail
+    half: Half | None = None  # of a CIFAR test set
+    mix: Mix | None = None  # an awkward selection, to test a method's safety
     limit: PositiveInt | None = None
     seed: int = 0
 
@@ -50,9 +66,13 @@ class Split(Settings):
             raise ValueError("a severity needs a corruption")
         if self.corruption and self.dataset in FILE_SETS:
             raise ValueError(f"the corruptions are for 32-pixel images, not for {self.dataset}")
+        if (self.half or self.mix) and self.dataset in FILE_SETS:
+            raise ValueError(f"halves and mixes are for 32-pixel images, not for {self.dataset}")
+        if self.mix == "mixed-corruptions" and self.corruption:
+            raise ValueError("mixed-corruptions brings its own corruptions")
         return self
 
-# %% ../../nbs/data/08_catalog.ipynb #278aed54
+# %% ../../nbs/data/08_catalog.ipynb #accb1ce4
 def load_clean(dataset: str, storage: Storage) -> ImageSet:
     """A whole data set."""
     if dataset in FILE_SETS:
@@ -62,10 +82,9 @@ def load_clean(dataset: str, storage: Storage) -> ImageSet:
     return load_sample() if dataset == "sample" else load_cifar10_1(storage)
 
 
-def load_split(split: Split, storage: Storage, corruptions: CorruptionSource = "auto") -> ImageSet:
-    """The images that `split` describes."""
-
+def _load_unmixed(split: Split, storage: Storage, corruptions: CorruptionSource) -> ImageSet:
     def chosen(data: ImageSet) -> ImageSet:
+        data = skewed(half_of(data, split.half), split.mix, split.seed)
         if split.only_class:
             label = data.classes.index(one_of(data.classes, split.only_class, "class"))
             data = data.take(np.flatnonzero(data.labels == label))
@@ -82,3 +101,18 @@ def load_split(split: Split, storage: Storage, corruptions: CorruptionSource = "
     if cifar is None:
         raise ValueError(f"{split.dataset} has no official corruptions")
     return chosen(load_official_corruption(cifar, split.corruption, split.severity, storage))
+
+
+def load_split(split: Split, storage: Storage, corruptions: CorruptionSource = "auto") -> ImageSet:
+    """The images that `split` describes."""
+    data = _load_unmixed(split, storage, corruptions)
+    match split.mix:
+        case "sorted":
+            return in_class_order(data)
+        case "near-duplicates":
+            return near_duplicates(data)
+        case "mixed-corruptions":
+            return under_each(
+                data, VALIDATION_CORRUPTIONS if split.half == "tuning" else CORRUPTIONS, storage
+            )
+    return data

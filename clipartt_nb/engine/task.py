@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IMAGES_IN_MEMORY', 'Engine', 'load_engine', 'Task', 'Batch']
 
-# %% ../../nbs/engine/09_task.ipynb #83d466a5
+# %% ../../nbs/engine/09_task.ipynb #ed6715d7
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -23,13 +23,13 @@ from ..data.images import Images
 from ..data.views import make_views
 from .cache import Cache
 from .image_tower import ImageTower, image_tower
-from .norm_tuning import Loss, tune_norms, uses_batch_statistics
+from .norm_tuning import Loss, Norms, Tuner, tune_norms, uses_batch_statistics
 from .precision import DTYPES, choose_device, choose_precision
 from .resnet import FrozenResNet
 from .text_tower import text_tower
 from ..hashing import digest
 
-# %% ../../nbs/engine/09_task.ipynb #5bfe0b35
+# %% ../../nbs/engine/09_task.ipynb #f725be68
 class Engine:
     """A backbone's two towers, on a device and at a precision."""
 
@@ -53,6 +53,14 @@ class Engine:
         if self.backbone.is_openai and isinstance(stock, ModifiedResNet):
             return FrozenResNet(stock, self.device, DTYPES[self.precision])
         return self.image_tower
+
+    @property
+    def has_layer_norms(self) -> bool:
+        """Whether the image encoder can be tuned without its features depending on the batch."""
+        visual = self.backbone.model.visual
+        return not uses_batch_statistics(visual) and any(
+            isinstance(layer, torch.nn.LayerNorm) for layer in visual.modules()
+        )
 
     def encode_pixels(self, pixels: Tensor) -> Tensor:
         """Features of preprocessed images, from the frozen model."""
@@ -98,7 +106,7 @@ class Task:
         """Class logits, (images, classes), from image features."""
         return cosine_logits(image_features, self.class_features, self.engine.scale)
 
-# %% ../../nbs/engine/09_task.ipynb #bd4158e6
+# %% ../../nbs/engine/09_task.ipynb #fe0a3a68
 IMAGES_IN_MEMORY = 128
 
 
@@ -113,10 +121,18 @@ class Batch:
     def __len__(self) -> int:
         return len(self.images)
 
-    def progress_bar(self, title: str) -> Any:
+    def take(self, positions: list[int]) -> "Batch":
+        """Some of the images, with their features if those are known."""
+        part = Batch(self.task, self.images.take(positions), self.progress)
+        if "features" in vars(self):
+            part.features = self.features[positions]
+        return part
+
+    def progress_bar(self, title: str, total: int | None = None) -> Any:
         """A bar over the images, which appears only if the work is long."""
-        hidden = not self.progress or len(self) <= IMAGES_IN_MEMORY
-        return tqdm(None, title, len(self), leave=False, disable=hidden, unit="image", delay=2)
+        total = total or len(self)
+        hidden = not self.progress or total <= IMAGES_IN_MEMORY
+        return tqdm(None, title, total, leave=False, disable=hidden, unit="image", delay=2)
 
     @property
     def pixels(self) -> Tensor:
@@ -126,29 +142,44 @@ class Batch:
         groups = (self.images.load(preprocess, positions[n : n + 16]) for n in positions[::16])
         return torch.cat([torch.stack(list(group.values())) for group in groups])
 
-    def _encode_group(self, positions: range) -> dict[int, Tensor]:
+    def _encode_group(
+        self, positions: range, tower: ImageTower, state: list[str]
+    ) -> dict[int, Tensor]:
         engine, cache = self.task.engine, self.task.cache
-        model = engine.backbone.identity, engine.precision
+        model = engine.backbone.identity, engine.precision, *state
         keys = {p: digest(*model, self.images.key(p)) if cache.path else "" for p in positions}
         stored = cache.read(keys.values())
         found = {p: torch.tensor(stored[key]) for p, key in keys.items() if key in stored}
         if pixels := self.images.load(engine.backbone.preprocess, sorted(keys - found.keys())):
-            computed = engine.encode_pixels(torch.stack(list(pixels.values()))).cpu()
+            computed = tower.encode(tower.chunks(torch.stack(list(pixels.values())))).cpu()
             found.update(zip(pixels, computed, strict=True))
             cache.write({keys[position]: found[position].numpy() for position in pixels})
         return found
 
-    @cached_property
-    def features(self) -> Tensor:
-        """Image features from the frozen model, (images, dim)."""
+    def _encode(self, tower: ImageTower, state: list[str]) -> Tensor:
         features = torch.zeros(len(self), self.task.class_features.shape[1])
         with self.progress_bar("encoding") as bar:
             for start in range(0, len(self), IMAGES_IN_MEMORY):
                 group = range(len(self))[start : start + IMAGES_IN_MEMORY]
-                for position, feature in self._encode_group(group).items():
+                for position, feature in self._encode_group(group, tower, state).items():
                     features[position] = feature
                 bar.update(len(group))
         return features.to(self.task.engine.device)
+
+    @cached_property
+    def features(self) -> Tensor:
+        """Image features from the frozen model, (images, dim)."""
+        return self._encode(self.task.engine.frozen_tower, [])
+
+    def features_with(self, norms: Norms) -> Tensor:
+        """Image features from the model with other LayerNorms, if there are any."""
+        if not norms:
+            return self.features
+        tuner = Tuner(self.task.engine.image_tower)
+        tuner.restart(norms)
+        return self._encode(
+            tuner.tower, [digest(*(value.cpu().numpy() for value in tuner.norms().values()))]
+        )
 
     @property
     def zero_shot_logits(self) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_PIXELS', 'classify_folder']
 
-# %% ../../nbs/folder/04_classify.ipynb #11e2e8e4
+# %% ../../nbs/folder/04_classify.ipynb #3fda60ba
 import sys
 import warnings
 from collections.abc import Iterable
@@ -20,6 +20,8 @@ from ..files import check_writable, write_atomically
 from .lists import class_file, labels_from_folders, read_classes, read_labels
 from .outcome import Outcome, as_csv
 from .page import render_page
+from ..methods.auto import Auto
+from ..methods.registry import DEFAULT_METHOD, make_method
 
 # %% ../../nbs/folder/04_classify.ipynb #e72ce0bf
 MAX_PIXELS = 256_000_000  # above the largest phone cameras
@@ -39,7 +41,7 @@ def _check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
 def _encoded(text: str) -> bytes:
     return text.encode(errors="backslashreplace")  # a file's name need not be valid Unicode
 
-# %% ../../nbs/folder/04_classify.ipynb #2990c8b6
+# %% ../../nbs/folder/04_classify.ipynb #7e954b35
 def classify_folder(
     folder: Path,  # or one image
     classes: str | None = None,  # names or a file; by default, the subfolders' names
@@ -47,6 +49,7 @@ def classify_folder(
     report: Path | None = None,
     labels: Path | None = None,
     top: int = 1,
+    save: Path | None = None,  # for the adapted state
     **options: Any,  # for `Classifier`
 ) -> None:
     """Label the images of `folder`, write the outputs, and print a summary."""
@@ -56,6 +59,8 @@ def classify_folder(
     if classes is None and (len(subfolders) < 2 or not source.folder):
         raise ValueError("give --classes, or a folder with a subfolder for each class")
     words = clean_classes(subfolders if classes is None else read_classes(classes))
+    if save and not isinstance(make_method(options.get("method", DEFAULT_METHOD)), Auto):
+        raise ValueError("--save needs the method auto")
     if top < 1:
         raise ValueError("--top must be at least 1")
     truth = (
@@ -63,7 +68,7 @@ def classify_folder(
         if labels
         else labels_from_folders(names, list(words))
     )
-    outputs = [path for path in (out, report) if path]
+    outputs = [path for path in (out, report, save) if path]
     inputs = [
         Path(p)
         for p in (
@@ -82,6 +87,8 @@ def classify_folder(
         for category in (SkippedFilesWarning, Image.DecompressionBombWarning):
             warnings.simplefilter("ignore", category)
         classifier = Classifier(words, **options)
+        if save:
+            classifier.fit(source).save(save)
         outcome = Outcome(
             classifier.predict(source, top), list(words), classifier.method.name, truth
         )

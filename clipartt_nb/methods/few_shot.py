@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['FewShot', 'crop_features', 'TipAdapter']
 
-# %% ../../nbs/methods/12_few_shot.ipynb #88d3107c
+# %% ../../nbs/methods/12_few_shot.ipynb #0b7273cf
 from abc import abstractmethod
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 from PIL.Image import Image
-from pydantic import Field, PositiveFloat, PositiveInt, PrivateAttr
+from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
@@ -21,68 +20,35 @@ from ..data.views import random_crop
 from ..engine.task import IMAGES_IN_MEMORY, Batch
 from ..hashing import generator
 from .caches import affinity
-from .learned import Learned, read_coop_checkpoint
-from .protocol import Method
+from .learned import Learned, Learning
 
-# %% ../../nbs/methods/12_few_shot.ipynb #b7f2da48
-class FewShot(Method):
+# %% ../../nbs/methods/12_few_shot.ipynb #2c09d3ef
+class FewShot(Learning):
     """The base of methods that learn from labelled images."""
 
     source: str | None = "imagenet-train"
     shots: PositiveInt = 16
-    weights: Path | None = Field(default=None, exclude=True)  # records hash the content instead
-    _learned: Learned | None = PrivateAttr(default=None)
 
     def __init__(self, **values: Any) -> None:
         super().__init__(**values | ({"source": None} if values.get("weights") else {}))
-        if self.weights:
-            is_coops = ".pth" in self.weights.name
-            self._learned = (read_coop_checkpoint if is_coops else Learned.load)(self.weights)
 
     @abstractmethod
     def learn(self, batch: Batch, labels: Tensor, seed: int) -> dict[str, Tensor]:
         """The tensors that `apply` needs."""
 
-    @abstractmethod
-    def apply(self, learned: Learned, batch: Batch) -> Tensor:
-        """Class logits, (images, classes)."""
-
-    @property
-    def learned(self) -> Learned | None:
-        return self._learned
-
     def holding(self, learned: Learned) -> Self:
-        method = self.model_copy(update={"source": None, "weights": None})
-        method._learned = learned
-        return method
-
-    def changed(self, **settings: Any) -> Self:
-        method = super().changed(**settings)
-        return method.holding(self._learned) if self._learned and not method.weights else method
+        return super().holding(learned).model_copy(update={"source": None})
 
     @torch.inference_mode(False)
     def fit(self, batch: Batch, labels: Any, seed: int = 0) -> Self:
         """This method, after learning from `batch` and its class numbers."""
-        task = batch.task
-        learned = self.learn(batch, torch.as_tensor(labels, device=task.engine.device), seed)
-        tensors = {name: tensor.detach().cpu() for name, tensor in learned.items()}
-        return self.holding(
-            Learned(tensors, self.name, task.engine.backbone.identity, task.classes)
-        )
+        tensors = self.learn(batch, torch.as_tensor(labels, device=batch.task.engine.device), seed)
+        return self.holding(Learned.of(tensors, self.name, batch.task))
 
     def _require_learned(self) -> Learned:
-        if self._learned is None:
+        if self.learned is None:
             raise ValueError(f"{self.name} needs labelled images: call fit, or give weights=FILE")
-        return self._learned
-
-    def save(self, path: str | Path) -> None:
-        """Write what was learned, for `weights` to load."""
-        self._require_learned().save(Path(path))
-
-    def predict(self, batch: Batch) -> Tensor:
-        learned = self._require_learned()
-        learned.check(self.name, batch.task.engine.backbone.identity)
-        return self.apply(learned, batch)
+        return self.learned
 
 # %% ../../nbs/methods/12_few_shot.ipynb #2e76233b
 def crop_features(batch: Batch, least_area: float, *purpose: object) -> Tensor:

@@ -5,23 +5,23 @@
 # %% auto #0
 __all__ = ['neighbour_graph', 'lame_logits', 'Lame']
 
-# %% ../../nbs/methods/04_lame.ipynb #f709aded
+# %% ../../nbs/methods/04_lame.ipynb #71c922b4
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
+from ..clip.scoring import nearest_neighbours
 from ..engine.task import Batch
 from .protocol import Method
 
-# %% ../../nbs/methods/04_lame.ipynb #bf9a6f06
+# %% ../../nbs/methods/04_lame.ipynb #0c7f0ffd
 def neighbour_graph(
     features: Tensor,  # unit rows, (images, dim)
     neighbours: int,  # k
 ) -> Tensor:  # W, symmetric, (images, images)
     """Who is near whom."""
-    similarity = (features @ features.T).fill_diagonal_(-torch.inf)
-    nearest = similarity.topk(min(neighbours, len(features) - 1)).indices
-    chosen = torch.zeros_like(similarity).scatter_(1, nearest, 1.0)
+    _, nearest = nearest_neighbours(features, neighbours)
+    chosen = features.new_zeros(len(features), len(features)).scatter_(1, nearest, 1.0)
     return (chosen + chosen.T) / 2
 
 # %% ../../nbs/methods/04_lame.ipynb #27b2b9eb

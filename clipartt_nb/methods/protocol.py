@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Method', 'NormTuning']
 
-# %% ../../nbs/methods/01_protocol.ipynb #560af193
+# %% ../../nbs/methods/01_protocol.ipynb #110ba56a
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -14,17 +14,19 @@ from typing import Any, ClassVar, Self
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from ..clip.prompts import PHOTO_TEMPLATE
 from ..engine.norm_tuning import uses_batch_statistics
 from ..engine.task import Batch
 from ..settings import Settings
 
-# %% ../../nbs/methods/01_protocol.ipynb #34be10c1
+# %% ../../nbs/methods/01_protocol.ipynb #ea8906fb
 class Method(Settings):
     """The base of every method. Fields are its settings."""
 
     name: ClassVar[str]
     revision: ClassVar[int] = 1  # raise it when the code's results change, to retire old records
     templates: ClassVar[tuple[str, ...] | None] = None  # its own prompts, in place of a data set's
+    tidies_names: ClassVar[bool] = False  # reads a benchmark's pickup_truck as two words
 
     batch_size: PositiveInt | None = 128  # None takes the whole set as one batch
 
@@ -34,6 +36,10 @@ class Method(Settings):
 
     def _given(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.model_fields_set}
+
+    def templates_for(self, given: tuple[str, ...] = (PHOTO_TEMPLATE,)) -> tuple[str, ...]:
+        """The templates to use on data that comes with `given`."""
+        return self.templates or given
 
     def preset(self, benchmark: str) -> dict[str, Any]:
         """The settings that the method's paper uses for one benchmark only."""

@@ -5,14 +5,17 @@
 # %% auto #0
 __all__ = ['METHODS', 'DEFAULT_METHOD', 'make_method']
 
-# %% ../../nbs/methods/20_registry.ipynb #3c7e1daa
+# %% ../../nbs/methods/20_registry.ipynb #d914a2a2
 from typing import Any
 
+from .auto import Auto
 from .clipartt import Clipartt
 from .coop import CoCoOp, CoOp
 from .few_shot import TipAdapter
 from .lame import Lame
+from .mint import Mint
 from .protocol import Method
+from .stata import StatA
 from .taea import Taea
 from .tda import Tda
 from .tent import Tent
@@ -20,7 +23,7 @@ from .tpt import DiffTpt, Tpt
 from .zero_shot import ZeroShot
 from ..settings import one_of
 
-# %% ../../nbs/methods/20_registry.ipynb #7e851103
+# %% ../../nbs/methods/20_registry.ipynb #1afddf30
 METHODS: dict[str, type[Method]] = {
     method.name: method
     for method in (
@@ -35,9 +38,12 @@ METHODS: dict[str, type[Method]] = {
         CoOp,
         CoCoOp,
         TipAdapter,
+        Mint,
+        StatA,
+        Auto,
     )
 }
-DEFAULT_METHOD = ZeroShot.name  # the others can lower accuracy on some data
+DEFAULT_METHOD = Auto.name
 
 
 def make_method(method: str | Method, **settings: Any) -> Method:

@@ -64,7 +64,7 @@ def _read(path: Path) -> Snapshot:
             features, texts, logits, file["labels"], file["classes"].tolist(), str(file["caption"])
         )
 
-# %% ../../nbs/report/10_snapshots.ipynb #35bc0363
+# %% ../../nbs/report/10_snapshots.ipynb #5b49b2b7
 def snapshot(
     options: Options, name: str, method: Clipartt, split: Split, limits: Mapping[str, int]
 ) -> Snapshot | None:
@@ -73,7 +73,7 @@ def snapshot(
         raise NothingToCheckError("this figure has no run records")
     limit, seed = options.limit or limits[options.profile_name], (options.seeds or [0])[0]
     split = split.model_copy(update={"limit": limit, "seed": seed})
-    request = Request.of(method, BACKBONE, split).model_dump(mode="json")
+    request = Request.of(method, BACKBONE, split).identity()
     folder, prefix = options.results_dir / "figures", f"{name}.{digest(request)[:8]}"
     if not options.compute:
         return next(map(_read, sorted(folder.glob(f"{prefix}.*.npz"))), None)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['published', 'Table']
 
-# %% ../../nbs/report/06_table.ipynb #e7d46bf0
+# %% ../../nbs/report/06_table.ipynb #ed0659fe
 from collections.abc import Collection, Mapping
 from importlib.resources import files
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import pandas as pd
 
+from ..methods.zero_shot import ZeroShot
 from .exhibit import NOT_MEASURED, Exhibit
 from .grid import Measurements
 from .summary import cell_frame
@@ -39,7 +40,7 @@ def _images_text(cells: Any) -> str:
     sources = "+".join(cells["source"].dropna().unique())
     return f"{cells['images'].max()} {sources}" if sources else NOT_MEASURED
 
-# %% ../../nbs/report/06_table.ipynb #615eeb37
+# %% ../../nbs/report/06_table.ipynb #c9fdbc8c
 class Table:
     """A grid's measurements, and the published values to compare them with."""
 
@@ -75,7 +76,7 @@ class Table:
     def gains(self) -> Exhibit:
         """Each method against zero-shot. The paper's gains are over the paper's own zero-shot."""
         columns = self.found.grid.columns
-        baselines = [name for name, method in columns.items() if method.name == "zero-shot"]
+        baselines = [name for name, method in columns.items() if isinstance(method, ZeroShot)]
         paper = self.paper
         if paper is not None:
             paper = paper.sub(paper[baselines[0]], axis=0) if baselines else None

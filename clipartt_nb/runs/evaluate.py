@@ -79,7 +79,7 @@ def _stored_start(
                 return record.first(len(rows))
     return None
 
-# %% ../../nbs/runs/03_evaluate.ipynb #eab38fa6
+# %% ../../nbs/runs/03_evaluate.ipynb #0dfe9657
 @dataclass
 class Evaluator:
     """Runs methods with one backbone, and keeps their records in `results_dir`."""
@@ -119,7 +119,7 @@ class Evaluator:
         inputs = Inputs(
             weights=self.engine.backbone.identity,
             precision=self.engine.precision,
-            templates=templates or method.templates or data.templates,
+            templates=templates or method.templates_for(data.templates),
             source=data.source,
             images=data.fingerprint(),
             training=training.key,
@@ -143,7 +143,8 @@ class Evaluator:
         starts = range(len(data) - len(rest), len(data), size)
         batches = {f"{key}/{start}": data.images[start : start + size] for start in starts}
         title = f"{method.name} on {request.split.corruption or request.split.dataset}"
-        task = Task(self.engine, data.classes, inputs.templates, cache)
+        names = [name.replace("_", " ") if method.tidies_names else name for name in data.classes]
+        task = Task(self.engine, names, inputs.templates, cache)
         predictions, zero_shot, seconds = _predict_batches(
             method, task, batches, title if self.progress else None, self.deadline
         ).T

@@ -22,7 +22,7 @@ from ..hashing import digest
 from ..methods.protocol import Method
 from ..settings import Settings
 
-# %% ../../nbs/runs/01_records.ipynb #0ae56713
+# %% ../../nbs/runs/01_records.ipynb #7d33ce29
 class Request(Settings):
     """What was asked for."""
 
@@ -46,6 +46,10 @@ class Request(Settings):
             **variant,
         )
 
+    def identity(self) -> dict[str, Any]:
+        """What is hashed. Unused options are left out, so that adding one changes no key."""
+        return self.model_dump(mode="json", exclude_none=True)
+
 
 class Inputs(Settings):
     """What the request resolved to."""
@@ -60,7 +64,7 @@ class Inputs(Settings):
 
 
 def run_key(request: Request, inputs: Inputs) -> str:
-    return digest(request.model_dump(mode="json"), inputs.model_dump(mode="json"))[:20]
+    return digest(request.identity(), inputs.model_dump(mode="json", exclude_none=True))[:20]
 
 # %% ../../nbs/runs/01_records.ipynb #6334aa73
 class Record(BaseModel):
@@ -105,7 +109,7 @@ class Record(BaseModel):
     def zero_shot_accuracy(self) -> float:
         return 100 * float(np.mean(self.zero_shot_correct))
 
-# %% ../../nbs/runs/01_records.ipynb #d68b0f0d
+# %% ../../nbs/runs/01_records.ipynb #589ab9c4
 class RecordStore:
     """The records under one folder."""
 
@@ -118,9 +122,7 @@ class RecordStore:
     def _prefix(self, request: Request) -> Path:
         split = request.split
         method = re.sub(r"[^\w-]", "_", request.method)
-        name = (
-            f"{split.corruption or 'clean'}.{method}.{digest(request.model_dump(mode='json'))[:8]}"
-        )
+        name = f"{split.corruption or 'clean'}.{method}.{digest(request.identity())[:8]}"
         return self.folder / split.dataset / name
 
     def path(self, request: Request, inputs: Inputs) -> Path:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Training', 'plan_training']
 
-# %% ../../nbs/runs/02_training.ipynb #37fd89d2
+# %% ../../nbs/runs/02_training.ipynb #72dbdf8b
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,10 +14,10 @@ from ..engine.task import Batch, Engine, Task
 from ..files import Storage
 from ..hashing import digest
 from ..methods.few_shot import FewShot
-from ..methods.learned import Learned
+from ..methods.learned import Learned, Learning
 from ..methods.protocol import Method
 
-# %% ../../nbs/runs/02_training.ipynb #b316dd09
+# %% ../../nbs/runs/02_training.ipynb #c138251f
 class Training(NamedTuple):
     key: str | None  # a hash of all that the method learns from
     fit: Callable[[], Method]  # gives the method, ready to predict
@@ -27,10 +27,10 @@ def plan_training(
     method: Method, split: Split, engine: Engine, storage: Storage, progress: bool
 ) -> Training:
     """What `method` has to learn before it is tested on `split`."""
-    if not isinstance(method, FewShot):
+    if isinstance(method, Learning) and method.learned:
+        return Training(method.learned.fingerprint(), lambda: method)
+    if not isinstance(method, FewShot) or method.source is None:
         return Training(None, lambda: method)
-    if method.learned or method.source is None:
-        return Training(method.learned.fingerprint() if method.learned else None, lambda: method)
     name = Split(dataset=method.source).dataset
     if name == split.dataset:
         raise ValueError(f"{method.name} cannot be tested on its own source, {name}")
@@ -41,7 +41,7 @@ def plan_training(
     def fit() -> Method:
         path = storage.cache_dir / "learned" / f"{method.name}.{key[:20]}.safetensors"
         if not path.exists():
-            task = Task(engine, source.classes, method.templates or source.templates)
+            task = Task(engine, source.classes, method.templates_for(source.templates))
             fitted = method.fit(Batch(task, source.images, progress), source.labels, split.seed)
             fitted.save(path)
         return method.holding(Learned.load(path))

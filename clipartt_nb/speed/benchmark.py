@@ -65,7 +65,7 @@ def _in_new_process(function: Callable[..., Output], *arguments: object) -> Outp
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
 
-# %% ../../nbs/speed/03_benchmark.ipynb #587c3679
+# %% ../../nbs/speed/03_benchmark.ipynb #01f5f7f7
 PLAIN = "plain loop"
 
 
@@ -80,7 +80,7 @@ class Benchmark:
 
     def _adapter(self, contender: str) -> Callable[[Any, Images], Tensor]:
         backbone, device = load_backbone(self.backbone), choose_device(self.device)
-        classes, templates = self.data.classes, self.method.templates or self.data.templates
+        classes, templates = self.data.classes, self.method.templates_for(self.data.templates)
         if contender != PLAIN:
             task = Task(Engine(backbone, self.device, contender), classes, templates)
             return lambda method, images: method(Batch(task, images))

@@ -16,13 +16,15 @@ from typing import Any
 from ..report.grid import Grid
 from ..settings import one_of
 
-# %% ../../nbs/sweep/01_notebooks.ipynb #3f6bab84
+# %% ../../nbs/sweep/01_notebooks.ipynb #71414065
 NOTEBOOKS = {
     **{f"clipartt-table-{number}": f"clipartt_table_{number:02}" for number in range(2, 20)},
     **{f"clipartt-figure-{number}": f"clipartt_figure_{number}" for number in (2, 3, 4)},
     **{f"taea-table-{number}": f"taea_table_{number}" for number in (1, 2, 3)},
     "taea-figure-2": "taea_figure_2",
     "taea-readings": "taea_readings",
+    "auto-accuracy": "auto_accuracy",
+    "auto-safety": "auto_safety",
     "demo": "demo",
 }
 
