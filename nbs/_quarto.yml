@@ -32,6 +32,7 @@ website:
           - methods/08_tda.ipynb
           - methods/09_taea.ipynb
           - guide/02_failures.ipynb
+          - methods/18_auto.ipynb
           - speed/01_plain.ipynb
           - guide/03_reproducing.ipynb
           - guide/04_your_own_method.ipynb
@@ -44,6 +45,7 @@ website:
           - docs/data.md
           - docs/results.md
           - docs/results-taea.md
+          - docs/results-auto.md
           - docs/speed.md
           - papers/README.md
           - docs/development.md
@@ -54,7 +56,8 @@ website:
               - methods/01_protocol.ipynb
               - methods/04_lame.ipynb
               - methods/06_streams.ipynb
-              - auto: methods/[12]*.ipynb
+              - auto: methods/1[0-7]*.ipynb
+              - methods/20_registry.ipynb
           - section: CLIP
             contents: clip/*.ipynb
           - section: Data

@@ -12,7 +12,7 @@ from skimage.data import chelsea
 
 from clipartt_nb import Classifier
 from clipartt_nb.cli import main
-from clipartt_nb.engine.task import Engine
+from clipartt_nb.engine.image_tower import ImageTower
 from clipartt_nb.folder import classify as command
 from clipartt_nb.folder.lists import read_classes, read_labels
 
@@ -68,8 +68,8 @@ def test_labels_are_scored_and_do_not_reach_the_method(classify, capsys):
 
 
 def test_a_rerun_encodes_only_what_changed(classify, monkeypatch):
-    first, sizes, encode = classify(), [], Engine.encode_pixels
-    monkeypatch.setattr(Engine, "encode_pixels", lambda e, p: sizes.append(len(p)) or encode(e, p))
+    first, sizes, encode = classify(), [], ImageTower.chunks
+    monkeypatch.setattr(ImageTower, "chunks", lambda e, p: sizes.append(len(p)) or encode(e, p))
     assert classify() == first and not sizes
     Image.new("RGB", (9, 9)).save("photos/3.png")
     assert classify()[1:] == first[1:] and sizes == [1]

@@ -11,7 +11,7 @@ from conftest import checksum
 from clipartt_nb.cli import main
 from clipartt_nb.data import cifar
 from clipartt_nb.data.catalog import Split, load_clean, load_split
-from clipartt_nb.data.corruptions import CORRUPTIONS
+from clipartt_nb.data.corruptions import ALL_CORRUPTIONS
 from clipartt_nb.download import MissingDataError, fetch
 from clipartt_nb.files import Storage
 
@@ -42,7 +42,7 @@ def dataset(request, site, publish, monkeypatch):
     corrupted = site / real.corrupted_folder
     corrupted.mkdir()
     numbered = np.broadcast_to(np.arange(5 * SIZE, dtype=np.uint8), (3, 32, 32, 5 * SIZE)).T
-    for name in CORRUPTIONS:
+    for name in ALL_CORRUPTIONS:
         np.save(corrupted / f"{name}.npy", numbered)
     np.save(corrupted / "labels.npy", np.arange(5 * SIZE, dtype=np.uint8) % 2)
     pack(site, real.corrupted.name, corrupted.name)

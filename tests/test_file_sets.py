@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import nbformat
 import pandas as pd
 import pytest
 from PIL import Image
@@ -16,9 +17,12 @@ from clipartt_nb.data.benchmarks import FILE_SETS
 from clipartt_nb.data.catalog import Split, load_clean, load_split
 from clipartt_nb.data.layouts import split_file
 from clipartt_nb.download import MissingDataError
+from clipartt_nb.engine.task import Engine
 from clipartt_nb.files import Storage
 from clipartt_nb.methods.registry import make_method
+from clipartt_nb.runs import evaluate
 from clipartt_nb.runs.records import read_record
+from clipartt_nb.sweep.notebooks import notebook_path
 
 # The image folder and split file that TDA and CoOp expect.
 COOP = {
@@ -184,6 +188,23 @@ def test_the_list_checks_counts_and_gives_steps(storage, capsys):
 def test_real_split_files(name, classes, shared):
     listing = split_file(shared / "data" / "splits" / f"split_zhou_{COOP[name][1]}.json", "test")
     assert (len(listing.labels), len(listing.classes)) == (FILE_SETS[name].size, classes)
+
+
+@pytest.mark.parametrize("number", [3, 12])
+def test_the_visda_notebooks_run_from_files_to_verdicts(
+    number, small, storage, tiny_openai, monkeypatch
+):
+    for name in ("visda-train", "visda-test"):
+        build(name, storage.data_dir)
+    monkeypatch.setattr(evaluate, "load_engine", lambda *_: Engine(tiny_openai, "cpu", "fp32"))
+    variables = {}
+    for cell in nbformat.read(notebook_path(f"clipartt-table-{number}"), 4).cells:
+        if cell.cell_type == "code":
+            exec(cell.source.replace("profile = None", "profile = 'sample'"), variables)
+    cells = pd.read_csv(f"reports/clipartt-table-{number}.csv")
+    assert len(cells) == {3: 6, 12: 36}[number] and (cells["images"] == 2).all()
+    verdicts = pd.read_csv(f"reports/clipartt-table-{number}.verdicts.csv")["Verdict"]
+    assert len(verdicts) and "data missing" not in set(verdicts)
 
 
 def test_visda_reports_each_class(small, storage, tiny, capsys):

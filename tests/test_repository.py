@@ -81,7 +81,7 @@ def test_the_map_of_equations_names_real_functions():
 def test_chapters_have_clean_stored_outputs():
     index = nbformat.read(REPOSITORY / "nbs" / "index.ipynb", 4).cells
     chapters = re.findall(r"\]\((\w+/\w+\.ipynb)\)", "".join(cell.source for cell in index))
-    assert len(chapters) == 12
+    assert len(chapters) == 13
     for chapter in chapters:
         assert chapter in (REPOSITORY / "nbs" / "_quarto.yml").read_text()
         cells = nbformat.read(REPOSITORY / "nbs" / chapter, 4).cells

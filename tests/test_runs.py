@@ -1,6 +1,8 @@
 """Records: what is reused, what is not, and what survives a fault."""
 
+import errno
 import json
+import os
 import resource
 import sqlite3
 import subprocess
@@ -148,6 +150,26 @@ def test_an_unreadable_record_is_named_and_kept(damage, message, evaluator):
     with pytest.raises(ValueError, match=f"{path.name}.* {message}"):
         evaluator.run(ZeroShot(), SPLIT)
     assert path.read_text() == damaged
+
+
+def test_a_damaged_cache_is_named_and_loses_no_record(evaluator, storage):
+    finished = evaluator.run(ZeroShot(), SPLIT)
+    (storage.cache_dir / "arrays.sqlite").write_bytes(b"not a database" * 99)
+    assert evaluator.run(ZeroShot(), SPLIT) == finished
+    with pytest.raises(OSError, match="arrays.sqlite, which is safe to delete"):
+        evaluator.run(Tent(steps=1), SPLIT)
+
+
+def test_a_run_that_cannot_save_its_record_keeps_its_batches(evaluator, batch_sizes, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="cannot write .*No space"):
+        patch.setattr(os, "fsync", full)
+        evaluator.run(Tent(steps=1, batch_size=4), SPLIT)
+    assert not list(Path("results").rglob("*.*"))
+    evaluator.run(Tent(steps=1, batch_size=4), SPLIT)
+    assert batch_sizes == [4, 4, 2] and len(record_files()) == 1
 
 
 def test_a_full_disk_keeps_the_old_file(tmp_path):

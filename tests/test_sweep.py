@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 from conftest import REPOSITORY
 
@@ -26,7 +27,10 @@ from clipartt_nb.sweep.notebooks import NOTEBOOKS, grids_of
 def grid(tiny, monkeypatch):
     """Any table is this one, whose third row has no data."""
     rows = {name: Split(dataset="sample", corruption=name) for name in ("fog", "snow")}
-    columns = {"CLIP": make_method("zero-shot"), "TENT": make_method("tent", batch_size=2, steps=9)}
+    columns = {
+        "CLIP": make_method("zero-shot"),
+        "TENT": make_method("tent", batch_size=2, steps=19),
+    }
     grid = Grid(rows | {"absent": Split(dataset="dtd")}, columns, tiny)
     for module in (status, workers):
         monkeypatch.setattr(module, "grids_of", lambda table_id: [grid])
@@ -121,6 +125,16 @@ def slurm(monkeypatch, request):
                 cluster.terminate()
 
 
+def kill_worker(number):
+    ours = {"SLURM_CONF": os.environ["SLURM_CONF"], "SLURM_ARRAY_TASK_ID": str(number)}
+    for process in psutil.process_iter(["name", "environ"]):
+        if (
+            ours.items() <= (process.info["environ"] or {}).items()
+            and "python" in process.info["name"]
+        ):
+            process.kill()
+
+
 @pytest.mark.slow
 def test_a_slurm_array_survives_a_killed_worker(slurm, unbroken, storage):
     def sweep():
@@ -129,9 +143,7 @@ def test_a_slurm_array_survives_a_killed_worker(slurm, unbroken, storage):
     with ThreadPoolExecutor() as threads:
         first = threads.submit(sweep)
         wait_until(lambda: first.done() or list(Path("results").glob("*/fog.zero-shot.*")))
-        (job,) = ask("squeue", "--array", "--noheader", "--format=%i")[:1]
-        array = job.partition("_")[0]
-        subprocess.run(["scancel", "--full", "--signal=KILL", f"{array}_1"], check=True)
+        kill_worker(number=1)  # it has finished one of its two runs
         with pytest.raises(ChildProcessError, match="1 of 3 workers failed"):
             first.result()
     assert len(outcomes("results")) == 3

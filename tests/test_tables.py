@@ -25,10 +25,10 @@ from clipartt_nb.report.intervals import accuracy_estimate, gain_estimate
 from clipartt_nb.report.options import Options
 from clipartt_nb.report.summary import summarise
 from clipartt_nb.report.table import Table, published
-from clipartt_nb.sweep.notebooks import NOTEBOOKS
 from clipartt_nb.runs import evaluate
 from clipartt_nb.runs.check import NothingToCheckError
 from clipartt_nb.runs.records import Inputs, Record, RecordStore, Request, read_record
+from clipartt_nb.sweep.notebooks import NOTEBOOKS
 
 ROWS = corruption_rows("cifar10")
 GRID = Grid(
@@ -196,12 +196,19 @@ def test_every_notebook_renders_and_the_manual_is_current():
     shutil.copytree(REPOSITORY / "results", "results")
     assert main(["reproduce", "all", "--render-only"]) == 0
     pages = list(Path("reports").glob("*.md"))
-    assert len(pages) == len(NOTEBOOKS) - 1
-    manual = prose("docs/results.md") + prose("docs/results-taea.md")
+    assert len(pages) == len(NOTEBOOKS)  # the claims in place of the demo
+    manual = (
+        prose("docs/results.md") + prose("docs/results-taea.md") + prose("docs/results-auto.md")
+    )
     lines = {line for page in pages for line in page.read_text().splitlines()}
     quoted = [line for line in manual.splitlines() if re.search(r"\|.*\d \[[-+\d]", line)]
     assert len(quoted) > 40 and not set(quoted) - lines
     assert Path("reports/taea-readings.md").read_text() in manual
+    assert Path("reports/auto-safety.md").read_text() in manual
+    claims = pd.read_csv("reports/claims.csv")
+    assert len(claims) == sum(len(pd.read_csv(p)) for p in Path("reports").glob("*.verdicts.csv"))
+    (headline,) = set(re.findall(r"Of \d+ claims[^.]*", Path("reports/claims.html").read_text()))
+    assert headline in prose("README.md").replace("\n", " ")
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ jobs:
         with:
           clean: false  # keeps the records of the last run, which this one resumes
       - run: make .venv/.dev
-      - run: .venv/bin/clipartt reproduce all --profile paper --device cuda --time-limit 1320
+      - run: .venv/bin/clipartt reproduce all --profile paper --device cuda --workers gpus --time-limit 1320
       - uses: actions/upload-artifact@v4
         if: always()
         with:

@@ -6,7 +6,7 @@
 __all__ = ['CIFAR10_CLASSES', 'CIFAR', 'CIFAR10_1_FILES', 'Cifar', 'load_cifar', 'load_cifar10_1', 'load_official_corruption',
            'download_official_corruptions']
 
-# %% ../../nbs/data/04_cifar.ipynb #90097641
+# %% ../../nbs/data/04_cifar.ipynb #c0a0ea70
 import pickle
 import shutil
 import tarfile
@@ -19,12 +19,12 @@ from typing import IO, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from .corruptions import CORRUPTIONS, SIZE
+from .corruptions import ALL_CORRUPTIONS, SIZE
 from .imageset import ImageSet, Pixels, in_content_order
 from ..download import Download, MissingDataError, discard, fetch, verified
 from ..files import Storage, reading, write_atomically
 
-# %% ../../nbs/data/04_cifar.ipynb #e2e78387
+# %% ../../nbs/data/04_cifar.ipynb #f60469a4
 CIFAR10_CLASSES = (
     "airplane",
     "automobile",
@@ -57,7 +57,7 @@ class Cifar:
 
     @property
     def corrupted_files(self) -> list[str]:
-        return [f"{self.corrupted_folder}/{stem}.npy" for stem in ("labels", *CORRUPTIONS)]
+        return [f"{self.corrupted_folder}/{stem}.npy" for stem in ("labels", *ALL_CORRUPTIONS)]
 
 # %% ../../nbs/data/04_cifar.ipynb #6e51d308
 CIFAR = {

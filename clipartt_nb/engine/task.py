@@ -106,7 +106,7 @@ class Task:
         """Class logits, (images, classes), from image features."""
         return cosine_logits(image_features, self.class_features, self.engine.scale)
 
-# %% ../../nbs/engine/09_task.ipynb #fe0a3a68
+# %% ../../nbs/engine/09_task.ipynb #63992f77
 IMAGES_IN_MEMORY = 128
 
 
@@ -142,29 +142,32 @@ class Batch:
         groups = (self.images.load(preprocess, positions[n : n + 16]) for n in positions[::16])
         return torch.cat([torch.stack(list(group.values())) for group in groups])
 
-    def _encode_group(
-        self, positions: range, tower: ImageTower, state: list[str]
-    ) -> dict[int, Tensor]:
+    def _encode(self, tower: ImageTower, state: list[str]) -> Tensor:
+        """A group is collected only after the next is read, so a GPU need not wait for images."""
         engine, cache = self.task.engine, self.task.cache
         model = engine.backbone.identity, engine.precision, *state
-        keys = {p: digest(*model, self.images.key(p)) if cache.path else "" for p in positions}
-        stored = cache.read(keys.values())
-        found = {p: torch.tensor(stored[key]) for p, key in keys.items() if key in stored}
-        if pixels := self.images.load(engine.backbone.preprocess, sorted(keys - found.keys())):
-            computed = tower.encode(tower.chunks(torch.stack(list(pixels.values())))).cpu()
-            found.update(zip(pixels, computed, strict=True))
-            cache.write({keys[position]: found[position].numpy() for position in pixels})
-        return found
-
-    def _encode(self, tower: ImageTower, state: list[str]) -> Tensor:
         features = torch.zeros(len(self), self.task.class_features.shape[1])
+
+        def collect(keys: dict[int, str], computed: Tensor) -> None:
+            if keys:
+                features[list(keys)] = computed.cpu()
+                cache.write({key: features[position].numpy() for position, key in keys.items()})
+
+        in_flight: tuple[dict[int, str], Tensor] = {}, features
         with self.progress_bar("encoding") as bar:
             for start in range(0, len(self), IMAGES_IN_MEMORY):
                 group = range(len(self))[start : start + IMAGES_IN_MEMORY]
-                for position, feature in self._encode_group(group, tower, state).items():
-                    features[position] = feature
+                keys = {p: digest(*model, self.images.key(p)) if cache.path else "" for p in group}
+                stored = cache.read(keys.values())
+                for position in (p for p in group if keys[p] in stored):
+                    features[position] = torch.tensor(stored[keys.pop(position)])
+                if pixels := self.images.load(engine.backbone.preprocess, keys):
+                    collect(*in_flight)
+                    computed = tower.encode(tower.chunks(torch.stack(list(pixels.values()))))
+                    in_flight = {position: keys[position] for position in pixels}, computed
                 bar.update(len(group))
-        return features.to(self.task.engine.device)
+        collect(*in_flight)
+        return features.to(engine.device)
 
     @cached_property
     def features(self) -> Tensor:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['balancing_offsets', 'centred', 'even_labels', 'balancing_risk', 'neighbour_agreement', 'named_share', 'label_support',
-           'least_support']
+           'least_support', 'is_clearer']
 
 # %% ../../nbs/methods/16_balance.ipynb #43147915
 import math
@@ -44,7 +44,7 @@ def balancing_risk(logits: Tensor) -> float:
         risk += float((best - probabilities.gather(1, labels).mean()) / (1 - best + 1e-6))
     return risk
 
-# %% ../../nbs/methods/16_balance.ipynb #5530c10b
+# %% ../../nbs/methods/16_balance.ipynb #2aaa2f2d
 def neighbour_agreement(labels: Tensor, nearest: Tensor) -> float:
     """Cohen's kappa between each image's label and those of its `nearest` others."""
     chance = (labels.bincount() / len(labels)).square().sum()
@@ -61,15 +61,22 @@ def named_share(labels: Tensor, logits: Tensor) -> float:
     return float((ranks < logits.shape[1] / 10)[groups.any(dim=0)].float().mean())
 
 
-def label_support(labels: Tensor, features: Tensor, logits: Tensor) -> float:
-    """How well frozen `features` and `logits` bear out `labels`. Their own even labels get about 1."""
+def _agreement_ratio(labels: Tensor, others: Tensor, features: Tensor) -> float:
     _, nearest = nearest_neighbours(normalize(centred(features)), 5)
-    new, old = (
-        max(neighbour_agreement(own, nearest), 0) + 0.02 for own in (labels, even_labels(logits))
-    )
-    return named_share(labels, logits) * new / old
+    new, old = (max(neighbour_agreement(own, nearest), 0) + 0.02 for own in (labels, others))
+    return new / old
+
+
+def label_support(labels: Tensor, features: Tensor, logits: Tensor) -> float:
+    """How well frozen `features` and `logits` bear out `labels`. Their own even labels get 1."""
+    return named_share(labels, logits) * _agreement_ratio(labels, even_labels(logits), features)
 
 
 def least_support(classes: int) -> float:
     """Among many classes, even true labels agree less with the neighbours."""
     return min(0.85, 1.85 / math.log(classes))
+
+# %% ../../nbs/methods/16_balance.ipynb #2f299213
+def is_clearer(labels: Tensor, features: Tensor, logits: Tensor) -> bool:
+    """Whether neighbours agree on `labels` well beyond their agreement under zero-shot."""
+    return _agreement_ratio(labels, logits.argmax(dim=1), features) >= 1.15

@@ -4,19 +4,20 @@
 
 # %% auto #0
 __all__ = ['COLUMNS', 'CASES', 'SEEDS', 'SamePrompts', 'StatASamePrompts', 'AutoInBatches', 'corruption_grid',
-           'cross_domain_grid', 'safety_grids']
+           'cross_domain_grid', 'ablation_grid', 'safety_grids']
 
-# %% ../../nbs/report/11_auto_grids.ipynb #59a6cecb
+# %% ../../nbs/report/11_auto_grids.ipynb #b1b40bdd
 from collections.abc import Mapping
 
 from ..data.catalog import Split
+from ..data.mixes import Mix
 from ..methods.auto import Auto
 from ..methods.mint import Mint
 from ..methods.protocol import Method
 from ..methods.stata import StatA
 from ..methods.zero_shot import ZeroShot
 from .grid import Grid, corruption_rows
-from .options import Profile
+from .options import PROFILES, Profile
 from .taea_grids import CROSS_DOMAIN_ROWS
 
 # %% ../../nbs/report/11_auto_grids.ipynb #318b3362
@@ -69,8 +70,33 @@ def cross_domain_grid(backbone: str) -> Grid:
     }
     return Grid(rows, columns, backbone, profiles=profiles)
 
-# %% ../../nbs/report/11_auto_grids.ipynb #b22a2d3a
-CASES = {
+# %% ../../nbs/report/11_auto_grids.ipynb #4d5f79fe
+def ablation_grid() -> Grid:
+    """Each part left out, on the validation corruptions of the tuning half."""
+    noisy = Split(dataset="cifar10", corruption="speckle_noise", half="tuning")
+    rows = {
+        "10 classes, speckle": noisy,
+        "100 classes, blur": Split(dataset="cifar100", corruption="gaussian_blur", half="tuning"),
+        "One class, speckle": noisy.model_copy(update={"mix": "one-class"}),
+    }
+    columns = {
+        "Zero-shot": ZeroShot(),
+        "Prompts alone": SamePrompts(),
+        "Evening out alone": Auto(steps=0, gaussian=False, checks=False),
+        "No tuning, no checks": Auto(steps=0, checks=False),
+        "No Gaussian": Auto(gaussian=False),
+        "No checks": Auto(checks=False),
+        "auto": Auto(),
+    }
+    profiles = {
+        "quick": Profile(256, (0,), ()),
+        "sample": Profile(1024, (0,)),
+        "paper": PROFILES["paper"],
+    }
+    return Grid(rows, columns, profiles=profiles)
+
+# %% ../../nbs/report/11_auto_grids.ipynb #36bd9974
+CASES: Mapping[str, Mix | None] = {
     "One class": "one-class",
     "Two or three classes": "few-classes",
     "Long tail": "long-tail",
@@ -97,7 +123,7 @@ def _case(title: str, method: Method, rows: Mapping[str, Split], seeds: int = 1)
 def safety_grids(dataset: str) -> list[Grid]:
     """A grid for each case, whose one column is named after it."""
 
-    def rows(mix: str | None) -> dict[str, Split]:
+    def rows(mix: Mix | None) -> dict[str, Split]:
         shifts = {"Clean": None, "Gaussian noise": "gaussian_noise"}
         return {
             name: Split(dataset=dataset, corruption=shift, half="report", mix=mix)

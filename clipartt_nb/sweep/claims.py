@@ -16,7 +16,7 @@ from ..files import write_atomically
 from ..report.claims import VERDICT_RULE, VERDICTS
 from ..report.exhibit import Exhibit, Report
 
-# %% ../../nbs/sweep/05_claims.ipynb #421ff0de
+# %% ../../nbs/sweep/05_claims.ipynb #a23ae818
 def gather_claims(table_ids: Sequence[str], folder: Path) -> Path | None:
     """Write `claims.html`, `.md`, `.tex` and `.csv` from the tables drawn in `folder`."""
     paths = {name: folder / f"{name}.verdicts.csv" for name in table_ids}
@@ -41,7 +41,8 @@ def gather_claims(table_ids: Sequence[str], folder: Path) -> Path | None:
     Report(folder, "claims").show("Claims", exhibit)
     links = ", ".join(f'<a href="{name}.html">{name}</a>' for name in table_ids)
     page = (
-        '<!doctype html><meta charset="utf-8"><title>Claims</title><body style="font-family: sans-serif">'
+        '<!doctype html><meta charset="utf-8"><title>Claims</title>'
+        '<body style="font-family: sans-serif">'
         f"<h1>Claims</h1><p>{escape(headline)}</p>{exhibit._repr_html_()}<p>{links}</p>"
     )
     write_atomically(folder / "claims.html", page)

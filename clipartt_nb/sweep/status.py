@@ -19,7 +19,7 @@ from ..report.options import Options
 from ..runs.records import RecordStore, Request
 from .notebooks import grids_of
 
-# %% ../../nbs/sweep/03_status.ipynb #80d66e0e
+# %% ../../nbs/sweep/03_status.ipynb #dcfc26b4
 def _passes(request: Request) -> int:
     return 1 + int(request.settings.get("steps", 0))
 
@@ -57,7 +57,7 @@ class Survey:
 
     def table(self, table_id: str) -> tuple[Counter[str], dict[str, Run]]:
         """A count of a table's cells by their state, and the runs that are left, by request."""
-        states, left = Counter[str](), {}
+        states, left = Counter[str](), dict[str, Run]()
         grids = grids_of(table_id)
         for cell in (cell for grid in grids for cell in cells_of(grid, self.options)):
             if all(cell.stored):
@@ -84,13 +84,14 @@ class Survey:
         parts = [known] * (unknown < len(runs)) + [f"{unknown} untimed runs"] * bool(unknown)
         return " + ".join(parts) or NOT_MEASURED
 
-# %% ../../nbs/sweep/03_status.ipynb #2b0b04d8
+# %% ../../nbs/sweep/03_status.ipynb #7e17b00e
 STATES = ["Measured", "To compute", "Data missing", "Outside the profile"]
 
 
 def status(table_ids: Sequence[str], options: Options) -> Exhibit:
     """A line for each table, and one for all of them."""
-    survey, lines, total, all_left = Survey(options), [], Counter[str](), {}
+    survey, lines = Survey(options), []
+    total, all_left = Counter[str](), dict[str, Run]()
     for table_id in table_ids:
         states, left = survey.table(table_id)
         lines.append([table_id, *(str(states[state]) for state in STATES), survey.time_left(left)])
