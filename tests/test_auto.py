@@ -166,8 +166,9 @@ def test_the_command_saves_reuses_and_applies(tiny, images, monkeypatch, capsys)
     monkeypatch.delattr(auto, "self_train")
     assert classify(*tuned, "--save", "state.safetensors") == first
     assert classify("--backbone", tiny, "--weights", "state.safetensors") == first
-    assert main(["classify", "photos", "--method=tent", "--save=other.safetensors"]) == 1
-    assert "--save needs the method auto" in capsys.readouterr().err
+    for conflict in ("--method=tent", "--weights=state.safetensors"):
+        assert main(["classify", "photos", conflict, "--save=other.safetensors"]) == 1
+        assert "--save needs the method auto" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ def _check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
 def _encoded(text: str) -> bytes:
     return text.encode(errors="backslashreplace")  # a file's name need not be valid Unicode
 
-# %% ../../nbs/folder/04_classify.ipynb #7e954b35
+# %% ../../nbs/folder/04_classify.ipynb #d67fd11f
 def classify_folder(
     folder: Path,  # or one image
     classes: str | None = None,  # names or a file; by default, the subfolders' names
@@ -59,8 +59,9 @@ def classify_folder(
     if classes is None and (len(subfolders) < 2 or not source.folder):
         raise ValueError("give --classes, or a folder with a subfolder for each class")
     words = clean_classes(subfolders if classes is None else read_classes(classes))
-    if save and not isinstance(make_method(options.get("method", DEFAULT_METHOD)), Auto):
-        raise ValueError("--save needs the method auto")
+    method = make_method(options.get("method", DEFAULT_METHOD))
+    if save and (not isinstance(method, Auto) or method.learned):
+        raise ValueError("--save needs the method auto, without --weights")
     if top < 1:
         raise ValueError("--top must be at least 1")
     truth = (
@@ -74,7 +75,7 @@ def classify_folder(
         for p in (
             labels,
             classes and class_file(classes),
-            getattr(options.get("method"), "weights", None),
+            getattr(method, "weights", None),
         )
         if p
     ]
