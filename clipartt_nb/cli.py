@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from . import __version__, commands
 
-# %% ../nbs/94_cli.ipynb #cb7755e9
+# %% ../nbs/94_cli.ipynb #d13c2d37
 class _Parser(ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(argument_default=SUPPRESS, allow_abbrev=False, **options)
@@ -35,11 +35,15 @@ def _assignment(text: str) -> tuple[str, str]:
     return name.replace("-", "_"), value
 
 
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise ArgumentTypeError(f"expected a number from 1, not {text!r}")
+    return int(text)
+
+
 def _workers(text: str) -> int:
     """Zero stands for one on each GPU."""
-    if text != "gpus" and not (text.isdecimal() and int(text)):
-        raise ArgumentTypeError(f"expected gpus or a number from 1, not {text!r}")
-    return 0 if text == "gpus" else int(text)
+    return 0 if text == "gpus" else _count(text)
 
 
 def _add_method_options(parser: ArgumentParser, **method_option: Any) -> None:
@@ -96,7 +100,7 @@ _SHARED_OPTIONS: dict[str, dict[str, Any]] = {
 _RUNNING = "device precision cache-dir results-dir"
 _SAMPLING = "limit seeds corruptions data-dir"
 
-# %% ../nbs/94_cli.ipynb #f7ac1420
+# %% ../nbs/94_cli.ipynb #7c924c3e
 def build_parser() -> ArgumentParser:
     parser = _Parser(prog="clipartt", description="Test-time adaptation of CLIP.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -212,18 +216,21 @@ def build_parser() -> ArgumentParser:
     add = command(
         "benchmark", "time the engine against the plain loop", "backbone device data-dir cache-dir"
     ).add_argument
-    add(
-        "--methods",
-        nargs="+",
-        choices=["clipartt", "tent", "tda", "taea", "tpt", "zero-shot"],
-        default=["clipartt", "tent"],
-    )
+    add("--methods", nargs="+", default=["clipartt", "tent"], help="default: clipartt tent")
     add("--dataset", default="sample", help="a name (default: sample), or a folder of your own")
-    add("--images", type=int, default=128, help="default: 128")
+    add("--images", type=_count, default=128, metavar="N", help="default: 128")
+    add("--plain-images", type=_count, metavar="N", help="time the plain loop on N, and scale up")
+    add("--classes", type=_count, metavar="N", help="use the first N of ImageNet's class names")
     add("--steps", type=int, help="default: the method's")
 
-    add = command("benchmark-streams", "time TDA and TAEA on 1,000 classes", "").add_argument
-    add("--lengths", nargs="+", type=int, default=[25_000, 50_000, 100_000], metavar="N")
+    add = command("benchmark-suite", "time every path", "device data-dir cache-dir").add_argument
+    add(
+        "parts",
+        nargs="*",
+        default=[],
+        metavar="PART",
+        help="headline, auto, methods, sizes, long-sets, stages or interfaces (default: all)",
+    )
     return parser
 
 # %% ../nbs/94_cli.ipynb #5da2829a

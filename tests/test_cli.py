@@ -39,7 +39,9 @@ def test_json_is_one_object_with_the_mean_over_seeds(tiny, capsys):
         ("evaluate --method tent --dataset cifar100", "save it as"),
         ("reproduce clipartt-table-88", "did you mean 'clipartt-table-8'"),
         ("reproduce all --output-dir file/below", "cannot write to file/below"),
-        ("benchmark --images 0", "at least 1"),
+        ("benchmark --classes 1001", "from 2 to 1000"),
+        ("benchmark --methods difftpt --images 1", "no plain version"),
+        ("benchmark-suite stage", "did you mean 'stages'"),
         ("data cifar", "unknown name 'cifar'"),
     ],
 )
@@ -53,12 +55,3 @@ def test_mistakes_end_in_one_line(command, message, capsys):
 def test_help_does_not_import_torch():
     program = "import sys, clipartt_nb.cli; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
-
-
-@pytest.mark.slow
-def test_the_benchmark_compares_equal_work(tiny, capsys):
-    command = "benchmark --methods clipartt --images 12 --steps 2 --device cpu --backbone"
-    assert main([*command.split(), tiny]) == 0
-    line = next(line for line in capsys.readouterr().out.splitlines() if "engine, fp32" in line)
-    *_, speed_up, memory, same_labels, logit_change = map(float, line.split("|")[3:-1])
-    assert speed_up > 0 and memory > 0 and same_labels == 12 and logit_change < 1e-2

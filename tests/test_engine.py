@@ -1,5 +1,6 @@
 """Each of the engine's savings against the plain loop, on a tiny random CLIP."""
 
+import random
 from copy import deepcopy
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from clipartt_nb.clip.backbones import load_backbone
-from clipartt_nb.engine import linear, norm_tuning
+from clipartt_nb.engine import linear, norm_tuning, text_tower
 from clipartt_nb.engine.cache import Cache
 from clipartt_nb.engine.image_tower import ImageTower, StockTower, ViTTower, chunk_sizes
 from clipartt_nb.engine.precision import choose_precision
@@ -69,6 +70,27 @@ def test_the_folded_resnet(onednn, tiny_resnet, sample, device, monkeypatch):
     stock = backbone.model.encode_image(exact.pixels, normalize=True)
     assert_close(exact.features.cpu(), stock, atol=1e-4, rtol=0)
     assert 0 < (rounded.features.cpu() - stock).abs().max() < 5e-3
+
+
+@pytest.mark.parametrize("nodes", [1, 25, 10_000])
+@pytest.mark.parametrize("seed", range(3))
+def test_shared_beginnings_change_no_feature_or_gradient(
+    nodes, seed, tiny_openai, device, monkeypatch
+):
+    monkeypatch.setattr(text_tower, "NODES_PER_TREE", nodes)
+    choose = random.Random(seed)
+    endings = [choose.choices(["cat", "or", "!", "<end_of_text>"], k=n % 6) for n in range(60)]
+    ids = tiny_openai.tokenize([" ".join(["a photo", *ending]) for ending in endings])
+    context = torch.linspace(-0.05, 0.05, 32, device=device).view(2, 16).requires_grad_()
+
+    def results(kind):
+        tower = kind(tiny_openai, torch.device(device))
+        soft = tower.encode_ids(ids, context)
+        return tower.encode_ids(ids), soft, torch.autograd.grad(soft[::2, 0].mean(), context)
+
+    assert_close(
+        results(text_tower.CausalTextTower), results(text_tower.StockTextTower), atol=1e-4, rtol=0
+    )
 
 
 def test_recomputation_changes_memory_and_not_the_result(tiny_openai, sample, monkeypatch):

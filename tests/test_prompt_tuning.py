@@ -22,7 +22,7 @@ from clipartt_nb.methods.learned import read_coop_checkpoint
 from clipartt_nb.methods.tpt import DiffTpt, Tpt
 from clipartt_nb.runs import training
 from clipartt_nb.runs.evaluate import Evaluator
-from clipartt_nb.speed.plain_streams import PlainStream
+from clipartt_nb.speed.baselines import PlainStream
 
 QUICK = {
     "coop": {"epochs": 30, "images_per_step": 4},
@@ -41,7 +41,7 @@ def test_tpt_matches_the_plain_loop(rewritten, steps, tiny_openai, tiny, sample,
     task = Task(Engine(backbone, device, "fp32"), sample.classes, Tpt.templates)
     batch = Batch(task, sample.images[:2])
     logits = method(batch)
-    plain = PlainStream(load_backbone(tiny), sample.classes, Tpt.templates, torch.device("cpu"))
+    plain = PlainStream(Task(Engine(load_backbone(tiny), "cpu"), sample.classes, Tpt.templates))
     assert (logits - batch.zero_shot_logits.cpu()).abs().max() > 0.1
     assert_close(logits, plain(method, batch.images), atol=0.02, rtol=0)
 

@@ -19,7 +19,7 @@ from PIL.Image import Image
 from safetensors.torch import load_file
 from torch import Tensor
 
-# %% ../../nbs/clip/01_backbones.ipynb #d8c13c6f
+# %% ../../nbs/clip/01_backbones.ipynb #ccc2017a
 @dataclass(frozen=True, eq=False)
 class Backbone:
     """A frozen CLIP model on the CPU, with its image preprocessing and its tokenizer."""
@@ -33,12 +33,12 @@ class Backbone:
     def tokenize(self, prompts: Sequence[str]) -> Tensor:
         """Token ids, (prompts, context). A prompt that does not fit is an error."""
         tokens: Tensor = self.tokenizer(prompts)
-        context = tokens.shape[1]
-        # A prompt was cut if one more place changes the tokens before that place.
-        was_cut = (self.tokenizer(prompts, context + 1)[:, :context] != tokens).any(dim=1)
-        if was_cut.any():
-            prompt = prompts[int(was_cut.nonzero()[0])]
-            raise ValueError(f"prompt is longer than the model's {context} tokens: {prompt!r}")
+        context, padding = tokens.shape[1], self.tokenizer([""])[:, -2:]
+        for row in torch.where((tokens[:, -2:] != padding).any(dim=1))[0].tolist():
+            # A prompt was cut if one more place changes the tokens before that place.
+            prompt = prompts[row]
+            if not self.tokenizer([prompt], context + 1)[0, :context].equal(tokens[row]):
+                raise ValueError(f"prompt is longer than the model's {context} tokens: {prompt!r}")
         return tokens
 
 # %% ../../nbs/clip/01_backbones.ipynb #523ee2c7

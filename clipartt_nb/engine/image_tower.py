@@ -98,14 +98,14 @@ class _Recomputed(nn.Module):
             else self.layer(inputs)
         )
 
-# %% ../../nbs/engine/04_image_tower.ipynb #3b298f60
+# %% ../../nbs/engine/04_image_tower.ipynb #3ee88169
 class StockTower(ImageTower):
     """A private copy of any open_clip image encoder."""
 
-    def __init__(self, stock: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, stock: Any, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, chunk_size=8)
         self.dtype = dtype
-        self.encoder = deepcopy(stock).to(device)
+        self.encoder = deepcopy(stock).to(device, memory_format=torch.channels_last)
         for name, layer in list(self.encoder.named_modules()):
             if isinstance(layer, Bottleneck):
                 self.encoder.set_submodule(name, _Recomputed(layer))

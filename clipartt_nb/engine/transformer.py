@@ -15,29 +15,15 @@ from torch.nn.functional import layer_norm, scaled_dot_product_attention, silu
 
 from .linear import FrozenLinear
 
-# %% ../../nbs/engine/03_transformer.ipynb #0694139e
-class _Bf16CpuAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *parts: Tensor) -> Any:
-        attended, log_sum_exp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*parts)
-        ctx.save_for_backward(*parts, attended, log_sum_exp)
-        return attended
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        widened = (tensor.float() for tensor in (gradient, *ctx.saved_tensors))
-        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        return kernel(*widened, dropout_p=0.0, is_causal=False)
-
-# %% ../../nbs/engine/03_transformer.ipynb #be2ef268
-def attention(query: Tensor, key: Tensor, value: Tensor, causal: bool = False) -> Tensor:
+# %% ../../nbs/engine/03_transformer.ipynb #a69ea927
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
     """Scaled dot-product attention on tensors of shape (batch, heads, length, dim)."""
-    if query.is_cpu and query.dtype == torch.bfloat16 and not causal:
-        attended: Tensor = _Bf16CpuAttention.apply(query, key, value)
-        return attended
-    return scaled_dot_product_attention(query, key, value, is_causal=causal)
+    if query.is_cpu and query.dtype == torch.bfloat16 and mask is None:
+        scores: Tensor = query * query.shape[-1] ** -0.5 @ key.mT
+        return scores.softmax(dim=-1) @ value
+    return scaled_dot_product_attention(query, key, value, mask)
 
-# %% ../../nbs/engine/03_transformer.ipynb #ef335ed9
+# %% ../../nbs/engine/03_transformer.ipynb #6b7b43ce
 GELU_SLOPE = 1.702
 
 
@@ -58,7 +44,7 @@ class Block(nn.Module):
         self.expand = FrozenLinear(expand.weight, GELU_SLOPE * expand.bias, device, dtype)
         self.contract = FrozenLinear(contract.weight, GELU_SLOPE * contract.bias, device, dtype)
 
-    def attend(self, tokens: Tensor, keep: slice, causal: bool) -> Tensor:
+    def attend(self, tokens: Tensor, keep: slice | Tensor, mask: Tensor | None) -> Tensor:
         normed = self.attention_norm(tokens).to(self.dtype)
         query, key, value = (
             part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
@@ -67,15 +53,15 @@ class Block(nn.Module):
                 *self.key_value(normed).chunk(2, dim=-1),
             )
         )
-        return self.mix(attention(query, key, value, causal).transpose(1, 2).flatten(2))
+        return self.mix(attention(query, key, value, mask).transpose(1, 2).flatten(2))
 
     def forward(
         self,
         tokens: Tensor,  # float32, (batch, length, width)
-        keep: slice = slice(None),  # the positions to compute
-        causal: bool = False,  # hide later tokens from earlier ones
+        keep: slice | Tensor = slice(None),  # the positions to compute
+        mask: Tensor | None = None,  # whom each of those may see, (kept, length)
     ) -> Tensor:
-        tokens = tokens[:, keep] + self.attend(tokens, keep, causal)
+        tokens = tokens[:, keep] + self.attend(tokens, keep, mask)
         norm = self.mlp_norm
         scale, shift = GELU_SLOPE * norm.weight, GELU_SLOPE * norm.bias
         hidden = silu(

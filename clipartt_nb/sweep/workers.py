@@ -44,7 +44,7 @@ def share_runs(table_ids: Sequence[str], options: Options, workers: int) -> list
     shares = (ordered[number::workers] for number in range(min(workers, len(ordered))))
     return [[run for group in share for run in group.values()] for share in shares]
 
-# %% ../../nbs/sweep/04_workers.ipynb #e9665420
+# %% ../../nbs/sweep/04_workers.ipynb #8a5b96f0
 @dataclass
 class Worker(Checkpointable):
     runs: list[Run]
@@ -63,7 +63,7 @@ class Worker(Checkpointable):
                 return [*notes, "Stopped at the time limit; the same command resumes."]
         for figure in self.figures:
             try:
-                reproduce(figure, self.options)
+                list(reproduce([figure], self.options))
             except NotebookError as error:
                 if not error.has_nothing_to_do:
                     raise
