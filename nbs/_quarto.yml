@@ -77,4 +77,4 @@ website:
           - section: Front doors and plumbing
             contents:
               - auto: "[09]*.ipynb"
-              - auto: speed/0[23]*.ipynb
+              - auto: speed/0[2-7]*.ipynb

@@ -36,10 +36,10 @@ def clusters(tiny, sizes, signal, bias=0.0, seed=0):
     """A batch whose features are their class's text, noise, and a pull towards the first class."""
     random = torch.Generator().manual_seed(seed)
     task = Task(load_engine(tiny, "cpu"), CLASSES)
-    task.class_features = torch.eye(256)[:5]
+    task.class_features = 0.4 * torch.eye(256)[:5]  # as far apart as real ones
     labels = torch.arange(5).repeat_interleave(torch.tensor(sizes))
-    features = 0.01 * torch.randn(len(labels), 256, generator=random)
-    features += signal * (task.class_features[labels] + torch.eye(256)[10 + labels])
+    features = 0.025 * torch.randn(len(labels), 256, generator=random)
+    features += signal * (torch.eye(256)[labels] + torch.eye(256)[10 + labels])
     features[:, 0] += bias
     features[:, -1] = 1
     batch = Batch(task, [None] * len(labels))
@@ -53,7 +53,7 @@ def accuracy(logits, labels):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_mild_bias_is_removed(tiny, seed):
-    batch, labels = clusters(tiny, [200] * 5, signal=0.02, bias=0.012, seed=seed)
+    batch, labels = clusters(tiny, [200] * 5, signal=0.05, bias=0.03, seed=seed)
     found = Auto(steps=0).adapt(batch)
     assert found.route == "balanced"
     assert (
@@ -62,7 +62,7 @@ def test_a_mild_bias_is_removed(tiny, seed):
 
 
 @pytest.mark.parametrize("sizes", [[0, 500, 0, 0, 0], [0, 0, 300, 300, 0], [4, 12, 40, 130, 400]])
-@pytest.mark.parametrize("signal", [0.02, 0.04])
+@pytest.mark.parametrize("signal", [0.05, 0.1])
 def test_real_skew_is_left_alone(tiny, sizes, signal):
     batch, labels = clusters(tiny, sizes, signal)
     zero_shot = accuracy(batch.zero_shot_logits, labels)
@@ -71,14 +71,20 @@ def test_real_skew_is_left_alone(tiny, sizes, signal):
 
 
 def test_fewer_images_than_classes_are_never_spread_over_them(tiny):
-    batch, labels = clusters(tiny, [0, 60, 0, 0, 0], signal=0.02)
+    batch, labels = clusters(tiny, [0, 60, 0, 0, 0], signal=0.05)
     batch.task.classes, batch.task.class_features = tuple(map(str, range(99))), torch.eye(256)[:99]
     assert accuracy(Auto(steps=0)(batch), labels) >= accuracy(batch.zero_shot_logits, labels) - 1
     assert Auto(steps=0).adapt(batch).support is None
 
 
+def test_images_that_hardly_differ_are_not_tuned_on(tiny):
+    batch, _ = clusters(tiny, [0, 500, 0, 0, 0], signal=0.01)
+    found = Auto().adapt(batch)
+    assert found.risk < auto.MOST_RISK and found.route == "zero-shot" and found.support is None
+
+
 def test_invented_groups_are_thrown_away(tiny, monkeypatch):
-    batch, labels = clusters(tiny, [100] * 5, signal=0.06)
+    batch, labels = clusters(tiny, [100] * 5, signal=0.15)
     scrambled = batch.features[torch.randperm(500, generator=torch.Generator().manual_seed(0))]
     monkeypatch.setattr(Batch, "features_with", lambda batch, norms: scrambled)
     found = Auto(steps=0).adapt(batch)
@@ -88,7 +94,7 @@ def test_invented_groups_are_thrown_away(tiny, monkeypatch):
 
 def test_a_large_set_is_fitted_on_a_sample_of_all_of_it(tiny, monkeypatch):
     monkeypatch.setattr(auto, "MOST_IMAGES", 1000)
-    batch, labels = clusters(tiny, [600] * 5, signal=0.02, bias=0.012)  # sorted by class
+    batch, labels = clusters(tiny, [600] * 5, signal=0.05, bias=0.03)  # sorted by class
     found = Auto(steps=0).adapt(batch)
     assert found.route == "balanced" and accuracy(found.head(found.features), labels) > 75
 
@@ -192,7 +198,7 @@ def test_neighbours_equal_a_full_sort():
 
 
 def test_stata_finds_clusters_and_respects_absent_classes(tiny):
-    batch, labels = clusters(tiny, [0, 150, 150, 0, 150], signal=0.025)
+    batch, labels = clusters(tiny, [0, 150, 150, 0, 150], signal=0.06)
     assert accuracy(StatA()(batch), labels) > accuracy(batch.zero_shot_logits, labels) + 1
 
 

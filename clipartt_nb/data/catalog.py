@@ -33,7 +33,7 @@ from .sample import load_sample
 from ..files import Storage
 from ..settings import Settings, one_of
 
-# %% ../../nbs/data/08_catalog.ipynb #7d5e161f
+# %% ../../nbs/data/08_catalog.ipynb #3fbb45a9
 DATASETS = (*CIFAR, "cifar10.1", "sample", *FILE_SETS)
 CorruptionSource = Literal["auto", "official", "regenerated"]
 
@@ -66,8 +66,8 @@ class Split(Settings):
             raise ValueError("a severity needs a corruption")
         if self.corruption and self.dataset in FILE_SETS:
             raise ValueError(f"the corruptions are for 32-pixel images, not for {self.dataset}")
-        if (self.half or self.mix) and self.dataset in FILE_SETS:
-            raise ValueError(f"halves and mixes are for 32-pixel images, not for {self.dataset}")
+        if self.mix in ("near-duplicates", "mixed-corruptions") and self.dataset in FILE_SETS:
+            raise ValueError(f"{self.mix} is for 32-pixel images, not for {self.dataset}")
         if self.mix == "mixed-corruptions" and self.corruption:
             raise ValueError("mixed-corruptions brings its own corruptions")
         return self

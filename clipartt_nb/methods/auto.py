@@ -6,7 +6,7 @@
 __all__ = ['IMAGES_PER_STEP', 'FEWEST_IMAGES', 'MOST_IMAGES', 'FEWEST_A_CLASS', 'MOST_RISK', 'LEAST_CONFIDENCE',
            'self_training_loss', 'self_train', 'Adaptation', 'Auto']
 
-# %% ../../nbs/methods/18_auto.ipynb #c5ca86d0
+# %% ../../nbs/methods/18_auto.ipynb #11dd3ef3
 import math
 from typing import Literal, NamedTuple, Self
 
@@ -18,7 +18,7 @@ from torch.nn.functional import cross_entropy
 from ..clip.prompts import PHOTO_TEMPLATE
 from ..data.benchmarks import SEVEN_TEMPLATES
 from ..engine.norm_tuning import Norms, Tuner
-from ..engine.task import Batch
+from ..engine.task import Batch, Task
 from ..hashing import digest, torch_generator
 from clipartt_nb.methods.balance import (
     balancing_offsets,
@@ -26,7 +26,9 @@ from clipartt_nb.methods.balance import (
     centred,
     is_clearer,
     label_support,
+    least_separation,
     least_support,
+    separation,
 )
 from .gaussian import BALANCED, GENTLE, Head, fit_head
 from .learned import Learned, Learning
@@ -66,7 +68,7 @@ def self_train(batch: Batch, steps: int, learning_rate: float) -> Norms:
     last = path[-math.ceil(steps / 3) :]
     return {name: torch.stack([norms[name] for norms in last]).mean(dim=0) for name in last[0]}
 
-# %% ../../nbs/methods/18_auto.ipynb #f47cb7dc
+# %% ../../nbs/methods/18_auto.ipynb #d9cbecdc
 FEWEST_IMAGES, MOST_IMAGES = 48, 16_384  # to adapt at all; to fit and to judge by
 FEWEST_A_CLASS = 4  # below this, a group is too small to be found real or not
 MOST_RISK, LEAST_CONFIDENCE = 0.25, 0.6
@@ -96,10 +98,13 @@ class Auto(Learning):
     def templates_for(self, given: tuple[str, ...] = (PHOTO_TEMPLATE,)) -> tuple[str, ...]:
         return (*given, *SEVEN_TEMPLATES) if given == (PHOTO_TEMPLATE,) else given
 
+    def _tunes(self, task: Task) -> bool:
+        return bool(self.steps) and task.engine.has_layer_norms
+
     def _tuned_norms(self, batch: Batch) -> Norms:
         """Images are taken in the order of their hashes, so the input's order does not matter."""
         task, engine = batch.task, batch.task.engine
-        if not self.steps or not engine.has_layer_norms:
+        if not self._tunes(task):
             return {}
         positions = {batch.images.key(position): position for position in range(len(batch))}
         keys = sorted(positions)[: self.steps * IMAGES_PER_STEP]
@@ -128,19 +133,20 @@ class Auto(Learning):
         )
         logits, support = text(frozen[rows]), None
         strength = {} if self.gaussian else {"strength": 0}
-        risk, can_be_judged = (
-            balancing_risk(logits),
-            len(rows) >= FEWEST_A_CLASS * len(task.classes),
+        risk, classes = balancing_risk(logits), len(task.classes)
+        least = least_separation(classes, is_tuned=self._tunes(task))
+        may_be_balanced = (
+            len(rows) >= FEWEST_A_CLASS * classes
+            and risk <= MOST_RISK
+            and separation(frozen[rows], task.class_features, logits) >= least
         )
-        if (can_be_judged and risk <= MOST_RISK) or not self.checks:
+        if may_be_balanced or not self.checks:
             norms = self._tuned_norms(batch.take(rows.tolist()))
             features = batch.features_with(norms)
             head = fit_head(features[rows], text, BALANCED._replace(**strength))
             evidence = head(features[rows]).argmax(dim=1), frozen[rows], logits
             support = label_support(*evidence)
-            is_trusted = support >= least_support(len(task.classes)) and (
-                norms or is_clearer(*evidence)
-            )
+            is_trusted = support >= least_support(classes) and (norms or is_clearer(*evidence))
             if is_trusted or not self.checks:
                 return Adaptation("balanced", head, norms, features, risk, support)
         if self.gaussian and logits.softmax(dim=1).amax(dim=1).mean() >= LEAST_CONFIDENCE:

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['COLUMNS', 'CASES', 'SEEDS', 'SamePrompts', 'StatASamePrompts', 'AutoInBatches', 'corruption_grid',
-           'cross_domain_grid', 'ablation_grid', 'safety_grids']
+           'cross_domain_grid', 'ablation_grid', 'safety_grids', 'skew_grids']
 
-# %% ../../nbs/report/11_auto_grids.ipynb #b1b40bdd
+# %% ../../nbs/report/11_auto_grids.ipynb #59272cc9
 from collections.abc import Mapping
+from dataclasses import replace
 
 from ..data.catalog import Split
 from ..data.mixes import Mix
@@ -95,7 +96,7 @@ def ablation_grid() -> Grid:
     }
     return Grid(rows, columns, profiles=profiles)
 
-# %% ../../nbs/report/11_auto_grids.ipynb #36bd9974
+# %% ../../nbs/report/11_auto_grids.ipynb #628dd1b2
 CASES: Mapping[str, Mix | None] = {
     "One class": "one-class",
     "Two or three classes": "few-classes",
@@ -107,6 +108,8 @@ CASES: Mapping[str, Mix | None] = {
 SEEDS: Mapping[str, Mapping[str | None, int]] = {
     "cifar10": {"one-class": 10, "few-classes": 4, "long-tail": 2},
     "cifar100": {"one-class": 42, "few-classes": 17, "long-tail": 2},
+    "eurosat": {"one-class": 10, "few-classes": 4, "long-tail": 2},
+    "caltech101": {"few-classes": 40, "long-tail": 5},
 }
 
 
@@ -138,4 +141,15 @@ def safety_grids(dataset: str) -> list[Grid]:
         ),
         _case("Mixed corruptions", Auto(), {"All fifteen": mixed}),
         *(_case(f"Sets of {size}", Auto(batch_size=size), rows(None)) for size in (1, 8, 32)),
+    ]
+
+# %% ../../nbs/report/11_auto_grids.ipynb #4c7a6963
+def skew_grids(dataset: str, backbone: str) -> list[Grid]:
+    return [
+        replace(
+            _case(title, Auto(), {"Clean": Split(dataset=dataset, mix=mix)}, SEEDS[dataset][mix]),
+            backbone=backbone,
+        )
+        for title, mix in CASES.items()
+        if mix in SEEDS[dataset]
     ]
