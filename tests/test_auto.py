@@ -77,6 +77,14 @@ def test_fewer_images_than_classes_are_never_spread_over_them(tiny):
     assert Auto(steps=0).adapt(batch).support is None
 
 
+@pytest.mark.parametrize(("copies", "route"), [(1, "zero-shot"), (4, "gentle")])
+def test_a_class_is_not_learned_from_single_images(copies, route, tiny):
+    batch, _ = clusters(tiny, [60 * copies, 0, 0, 0, 0], signal=0)
+    batch.task.classes, batch.task.class_features = tuple(map(str, range(99))), torch.eye(256)[:99]
+    batch.features = normalize(batch.features + torch.eye(256)[:60].repeat(copies, 1))
+    assert Auto().adapt(batch).route == route
+
+
 def test_images_that_hardly_differ_are_not_tuned_on(tiny):
     batch, _ = clusters(tiny, [0, 500, 0, 0, 0], signal=0.01)
     found = Auto().adapt(batch)

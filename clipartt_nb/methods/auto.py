@@ -68,7 +68,7 @@ def self_train(batch: Batch, steps: int, learning_rate: float) -> Norms:
     last = path[-math.ceil(steps / 3) :]
     return {name: torch.stack([norms[name] for norms in last]).mean(dim=0) for name in last[0]}
 
-# %% ../../nbs/methods/18_auto.ipynb #d9cbecdc
+# %% ../../nbs/methods/18_auto.ipynb #d368f34b
 FEWEST_IMAGES, MOST_IMAGES = 48, 16_384  # to adapt at all; to fit and to judge by
 FEWEST_A_CLASS = 4  # below this, a group is too small to be found real or not
 MOST_RISK, LEAST_CONFIDENCE = 0.25, 0.6
@@ -149,7 +149,9 @@ class Auto(Learning):
             is_trusted = support >= least_support(classes) and (norms or is_clearer(*evidence))
             if is_trusted or not self.checks:
                 return Adaptation("balanced", head, norms, features, risk, support)
-        if self.gaussian and logits.softmax(dim=1).amax(dim=1).mean() >= LEAST_CONFIDENCE:
+        is_sure = logits.softmax(dim=1).amax(dim=1).mean() >= LEAST_CONFIDENCE
+        has_groups = len(rows) >= FEWEST_A_CLASS * len(logits.argmax(dim=1).unique())
+        if self.gaussian and is_sure and has_groups:
             return Adaptation(
                 "gentle", fit_head(frozen[rows], text, GENTLE), {}, frozen, risk, support
             )

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['COLUMNS', 'CASES', 'SEEDS', 'SamePrompts', 'StatASamePrompts', 'AutoInBatches', 'corruption_grid',
-           'cross_domain_grid', 'ablation_grid', 'safety_grids', 'skew_grids']
+           'cross_domain_grid', 'ablation_grid', 'safety_grids', 'skew_grids', 'small_sets_grid']
 
 # %% ../../nbs/report/11_auto_grids.ipynb #59272cc9
 from collections.abc import Mapping
@@ -143,7 +143,7 @@ def safety_grids(dataset: str) -> list[Grid]:
         *(_case(f"Sets of {size}", Auto(batch_size=size), rows(None)) for size in (1, 8, 32)),
     ]
 
-# %% ../../nbs/report/11_auto_grids.ipynb #4c7a6963
+# %% ../../nbs/report/11_auto_grids.ipynb #eda9d0b5
 def skew_grids(dataset: str, backbone: str) -> list[Grid]:
     return [
         replace(
@@ -153,3 +153,9 @@ def skew_grids(dataset: str, backbone: str) -> list[Grid]:
         for title, mix in CASES.items()
         if mix in SEEDS[dataset]
     ]
+
+
+def small_sets_grid(dataset: str, backbone: str) -> Grid:
+    """Sets that are large enough to adapt to, and may have few images of each class."""
+    grid = _case("Sets of 128", Auto(batch_size=128), {"Clean": Split(dataset=dataset)})
+    return replace(grid, backbone=backbone)
