@@ -35,7 +35,7 @@ def _papermill(notebook: object, output: Path, **parameters: object) -> list[str
     assignments = [text for pair in parameters.items() for text in ("-p", *map(str, pair))]
     return [sys.executable, "-m", "papermill", str(notebook), str(output), *assignments]
 
-# %% ../../nbs/speed/06_programs.ipynb #b609e6e0
+# %% ../../nbs/speed/06_programs.ipynb #ce1ac89c
 def stock_start() -> Cost:
     weights = openai_weights_file("ViT-B/32")
     return command_cost(sys.executable, "-c", _LOAD, "ViT-B-32-quickgelu", weights)
@@ -46,7 +46,7 @@ def warm_classify(device: str) -> Line:
     sample, pairs = load_sample(crops_per_class=1), []
     with tempfile.TemporaryDirectory() as folder:
         options = ["--classes", ",".join(sample.classes), "--cache-dir", folder, "--device", device]
-        for image in sample.images[:6]:
+        for image in sample.images[:4]:
             Image.fromarray(image).save(path := Path(folder, "image.png"))
             pairs.append((stock_start(), command_cost(*_CLIPARTT, "classify", path, *options)))
     costs = (median_low(side) for side in zip(*pairs[1:], strict=True))

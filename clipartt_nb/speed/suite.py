@@ -19,7 +19,7 @@ from .meter import Line
 from .programs import interfaces, rendering, warm_classify
 from .stages import adapting, corrupting, encoding_prompts, reading
 
-# %% ../../nbs/speed/07_suite.ipynb #21602fc5
+# %% ../../nbs/speed/07_suite.ipynb #40367cb6
 FROZEN = ["zero-shot", "lame", "stata", "tda", "taea"]
 
 
@@ -63,16 +63,16 @@ class Suite:
 
     def methods(self) -> Iterator[Line]:
         """Every step costs the same, so tuning is cut to two of them."""
-        for backbone, few in {"ViT-B/32": 32, "ViT-B/16": 16, "RN50": 16}.items():
+        for backbone, few in {"ViT-B/32": 16, "RN50": 16, "ViT-B/16": 8}.items():
             case = partial(self.case, backbone=backbone)
             for benchmark in [
                 *(case(name, plain_images=4 * few) for name in FROZEN),
                 case("tip-adapter", plain_images=2 * few),
-                case("coop", plain_images=32),
-                case("cocoop", plain_images=8),
+                case("coop", plain_images=2 * few),
+                case("cocoop", plain_images=4),
                 case("tent", plain_images=few, steps=2),
                 case("clipartt", plain_images=few, steps=2),
-                case("auto", steps=2),
+                case("auto", images=128 if few > 8 else 48, steps=2),
                 *([case("mint", plain_images=20)] if backbone != "RN50" else []),
                 case("tpt", images=1),
             ]:
@@ -82,11 +82,10 @@ class Suite:
         for case in [
             self.case("zero-shot", "caltech101", images=1, classes=2),
             self.case("zero-shot", "caltech101", "RN50", images=1, classes=2),
-            self.case("zero-shot", "cifar100", images=10_000, plain_images=256),
-            self.case("tda", "caltech101", images=512, plain_images=128, classes=1000),
-            self.case("clipartt", "caltech101", images=8, classes=2),
+            self.case("zero-shot", "cifar100", images=10_000, plain_images=128),
+            self.case("tda", "caltech101", images=256, plain_images=64, classes=1000),
+            self.case("clipartt", "caltech101", images=8, classes=2, steps=2),
             self.case("clipartt", "cifar100", images=16, steps=2),
-            self.case("tpt", "caltech101", images=1, classes=100),
         ]:
             yield from case.results()
 
@@ -108,8 +107,8 @@ class Suite:
     def interfaces(self) -> Iterator[Line]:
         for job in [
             ("zero-shot", "CLIP", 1, 1),
-            ("zero-shot", "CLIP", 1000, 128),
-            ("clipartt", "CLIPArTT", 64, 8),
+            ("zero-shot", "CLIP", 512, 64),
+            ("clipartt", "CLIPArTT", 48, 6),
         ]:
             yield from interfaces(*job, self.storage, self.device)
 
