@@ -122,6 +122,11 @@ def test_bf16_follows_fp32(method, rewritten, tiny_openai, tiny, sample, device)
     assert 0 < (rounded - exact).abs().mean() < effect / 3
 
 
+def test_a_resnet_is_tuned_in_fp32_at_any_precision(tiny_resnet, sample):
+    batches = (make_batch(load_backbone(tiny_resnet), sample, "cpu", p) for p in ("fp32", "bf16"))
+    assert_close(*map(Tent(steps=1), batches), atol=1e-5, rtol=0)
+
+
 def test_an_interrupted_run_leaves_the_model_alone(tiny_openai, sample):
     class Interrupted(Tent):
         def loss(self, features, batch):

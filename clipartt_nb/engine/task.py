@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IMAGES_IN_MEMORY', 'Engine', 'load_engine', 'Task', 'Batch']
 
-# %% ../../nbs/engine/09_task.ipynb #ed6715d7
+# %% ../../nbs/engine/09_task.ipynb #c46ccf7a
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -22,8 +22,8 @@ from ..clip.scoring import cosine_logits, mean_direction
 from ..data.images import Images
 from ..data.views import make_views
 from .cache import Cache
-from .image_tower import ImageTower, image_tower
-from .norm_tuning import Loss, Norms, Tuner, tune_norms, uses_batch_statistics
+from .image_tower import ImageTower, image_tower, uses_batch_statistics
+from .norm_tuning import Loss, Norms, Tuner, tune_norms
 from .precision import DTYPES, choose_device, choose_precision
 from .resnet import FrozenResNet
 from .text_tower import text_tower

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Method', 'NormTuning']
 
-# %% ../../nbs/methods/01_protocol.ipynb #110ba56a
+# %% ../../nbs/methods/01_protocol.ipynb #49a88ec6
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from ..clip.prompts import PHOTO_TEMPLATE
-from ..engine.norm_tuning import uses_batch_statistics
+from ..engine.image_tower import uses_batch_statistics
 from ..engine.task import Batch
 from ..settings import Settings
 
