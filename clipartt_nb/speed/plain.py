@@ -20,7 +20,7 @@ from ..clip.scoring import cosine_logits
 from ..methods.clipartt import Clipartt, captions, clipartt_loss
 from ..methods.tent import Tent, tent_loss
 
-# %% ../../nbs/speed/01_plain.ipynb #a09b57d2
+# %% ../../nbs/speed/01_plain.ipynb #93999914
 class PlainLoop:
     """Norm tuning with no optimisation. It takes over `backbone`'s model, and changes it."""
 
@@ -49,7 +49,8 @@ class PlainLoop:
         if isinstance(method, Tent):
             return tent_loss(self.logits(pixels))
         with torch.no_grad():
-            prompts = captions(self.logits(pixels), self.classes, method.top_k)
+            top_k = min(method.top_k, len(self.classes) - 1)
+            prompts = captions(self.logits(pixels), self.classes, top_k)
         return clipartt_loss(*self.features(pixels, prompts), method.target)
 
     def __call__(self, method: Tent | Clipartt, pixels: Tensor) -> Tensor:
