@@ -100,6 +100,16 @@ def test_invented_groups_are_thrown_away(tiny, monkeypatch):
     assert accuracy(found.head(found.features), labels) > 99
 
 
+def test_two_tuned_classes_keep_their_uneven_shares(tiny, monkeypatch):
+    batch, labels = clusters(tiny, [250, 50, 0, 0, 0], signal=0.08)
+    batch.task.classes, batch.task.class_features = CLASSES[:2], batch.task.class_features[:2]
+    monkeypatch.setattr(Auto, "_tuned_norms", lambda method, batch: {"tuned": torch.ones(1)})
+    monkeypatch.setattr(Batch, "features_with", lambda batch, norms: batch.features)
+    assert accuracy(Auto(checks=False)(batch), labels) >= accuracy(batch.zero_shot_logits, labels)
+    monkeypatch.setattr(auto, "FEWEST_TO_EVEN_OUT", 2)
+    assert accuracy(Auto(checks=False)(batch), labels) < 90
+
+
 def test_a_large_set_is_fitted_on_a_sample_of_all_of_it(tiny, monkeypatch):
     monkeypatch.setattr(auto, "MOST_IMAGES", 1000)
     batch, labels = clusters(tiny, [600] * 5, signal=0.05, bias=0.03)  # sorted by class

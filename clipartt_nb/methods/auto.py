@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['IMAGES_PER_STEP', 'FEWEST_IMAGES', 'MOST_IMAGES', 'FEWEST_A_CLASS', 'MOST_RISK', 'LEAST_CONFIDENCE',
-           'self_training_loss', 'self_train', 'Adaptation', 'Auto']
+           'FEWEST_TO_EVEN_OUT', 'self_training_loss', 'self_train', 'Adaptation', 'Auto']
 
 # %% ../../nbs/methods/18_auto.ipynb #11dd3ef3
 import math
@@ -68,10 +68,11 @@ def self_train(batch: Batch, steps: int, learning_rate: float) -> Norms:
     last = path[-math.ceil(steps / 3) :]
     return {name: torch.stack([norms[name] for norms in last]).mean(dim=0) for name in last[0]}
 
-# %% ../../nbs/methods/18_auto.ipynb #d368f34b
+# %% ../../nbs/methods/18_auto.ipynb #8abb7318
 FEWEST_IMAGES, MOST_IMAGES = 48, 16_384  # to adapt at all; to fit and to judge by
 FEWEST_A_CLASS = 4  # below this, a group is too small to be found real or not
 MOST_RISK, LEAST_CONFIDENCE = 0.25, 0.6
+FEWEST_TO_EVEN_OUT = 4  # tuning separates fewer classes by itself, and they may hide a skew
 
 
 class Adaptation(NamedTuple):
@@ -148,6 +149,8 @@ class Auto(Learning):
             support = label_support(*evidence)
             is_trusted = support >= least_support(classes) and (norms or is_clearer(*evidence))
             if is_trusted or not self.checks:
+                if norms and classes < FEWEST_TO_EVEN_OUT:
+                    head = fit_head(features[rows], text, GENTLE._replace(**strength))
                 return Adaptation("balanced", head, norms, features, risk, support)
         is_sure = logits.softmax(dim=1).amax(dim=1).mean() >= LEAST_CONFIDENCE
         has_groups = len(rows) >= FEWEST_A_CLASS * len(logits.argmax(dim=1).unique())
