@@ -143,6 +143,21 @@ def test_an_interrupted_run_leaves_the_model_alone(tiny_openai, sample):
     assert_close(tiny_openai.model.state_dict(), weights, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("model", ["tiny", "tiny_resnet"])
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_features_are_the_same_on_any_number_of_cores(model, threads, sample, request):
+    backbone = replace(load_backbone(request.getfixturevalue(model)), is_openai=True)
+    batch = Batch(Task(Engine(backbone, "cpu", "fp32"), sample.classes), sample.images)
+    batch.task.engine.frozen_tower.chunk_size = 2
+    stock, usual = backbone.model.encode_image(batch.pixels, True), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        assert_close(batch.features, stock, atol=1e-4, rtol=0)
+        assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(usual)
+
+
 def test_a_tower_without_norms_is_refused():
     with pytest.raises(ValueError, match="no LayerNorm or BatchNorm"):
         norm_tuning.tunable_copy(ImageTower(CPU, 1))

@@ -24,7 +24,7 @@ from clipartt_nb.sweep.notebooks import NOTEBOOKS
 
 # A module imports only from earlier layers, or from an earlier notebook of its own folder.
 LAYERS = [
-    *["files", "download", "hashing", "settings"],
+    *["files", "download", "hashing", "settings", "threads"],
     *["clip", "data", "engine", "methods", "theory", "runs", "report", "speed"],
     *["classifier", "folder", "sweep", "inventory", "commands", "cli"],
 ]

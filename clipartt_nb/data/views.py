@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Preprocess', 'random_crop', 'augmix', 'make_views']
 
-# %% ../../nbs/data/09_views.ipynb #249b6891
+# %% ../../nbs/data/09_views.ipynb #de311b29
 import math
 from collections.abc import Callable
 
@@ -14,8 +14,8 @@ from numpy.random import Generator
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from .images import in_threads
 from ..hashing import generator
+from ..threads import in_threads
 
 # %% ../../nbs/data/09_views.ipynb #2cb264b3
 def random_crop(

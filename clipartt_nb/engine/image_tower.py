@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['chunk_sizes', 'ImageTower', 'ViTTower', 'uses_batch_statistics', 'StockTower', 'image_tower']
 
-# %% ../../nbs/engine/04_image_tower.ipynb #631c710b
+# %% ../../nbs/engine/04_image_tower.ipynb #d5b4d5c8
+from collections.abc import Callable, Sequence
 from copy import deepcopy
-from itertools import cycle
+from itertools import accumulate, cycle, pairwise
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from ..clip.backbones import Backbone
 from .linear import ROWS_PER_PRODUCT, FrozenLinear
 from .transformer import Block
+from ..threads import Input, Output, in_threads
 
 # %% ../../nbs/engine/04_image_tower.ipynb #d71a723c
 def chunk_sizes(count: int, largest: int) -> list[int]:
@@ -29,7 +31,7 @@ def chunk_sizes(count: int, largest: int) -> list[int]:
         count -= sizes[-1]
     return sizes
 
-# %% ../../nbs/engine/04_image_tower.ipynb #86926622
+# %% ../../nbs/engine/04_image_tower.ipynb #e1490156
 class ImageTower(nn.Module):
     """Preprocessed pixels to unit float32 features, in the two stages `embed` and `forward`."""
 
@@ -41,18 +43,25 @@ class ImageTower(nn.Module):
     def embed(self, pixels: Tensor) -> Tensor:
         return pixels
 
+    def map(self, work: Callable[[Input], Output], chunks: Sequence[Input]) -> list[Output]:
+        """`work` on each chunk. Those too few or too small to fill the cores take turns on all."""
+        cores = torch.get_num_threads()
+        parallel = (len(chunks) - 1) // cores * cores if self.device.type == "cpu" else 0
+        return in_threads(work, chunks[:parallel]) + [work(chunk) for chunk in chunks[parallel:]]
+
     @torch.no_grad()
-    def chunks(self, pixels: Tensor) -> list[Tensor]:
+    def chunks(self, pixels: Tensor | Sequence[Tensor]) -> list[Tensor]:
         """The inputs of `forward` for a batch."""
-        sizes = chunk_sizes(len(pixels), self.chunk_size)
-        return [self.embed(chunk.to(self.device)) for chunk in torch.split(pixels, sizes)]
+        edges = accumulate(chunk_sizes(len(pixels), self.chunk_size), initial=0)
+        groups = [list(pixels[start:end]) for start, end in pairwise(edges)]
+        return self.map(lambda group: self.embed(torch.stack(group).to(self.device)), groups)
 
     @torch.no_grad()
     def encode(self, chunks: list[Tensor]) -> Tensor:
         """Features for a batch, without gradients."""
-        return torch.cat([self(chunk) for chunk in chunks])
+        return torch.cat(self.map(self, chunks))
 
-# %% ../../nbs/engine/04_image_tower.ipynb #dcded76e
+# %% ../../nbs/engine/04_image_tower.ipynb #d452b87a
 class ViTTower(ImageTower):
     """OpenAI's vision transformer on frozen blocks."""
 
@@ -72,6 +81,7 @@ class ViTTower(ImageTower):
     def embed(self, pixels: Tensor) -> Tensor:
         size = self.patch_size
         patches = pixels.unfold(2, size, size).unfold(3, size, size).permute(0, 2, 3, 1, 4, 5)
+        patches = patches.to(self.patch_projection.dtype, memory_format=torch.contiguous_format)
         tokens = self.patch_projection(patches.flatten(3).flatten(1, 2))
         class_tokens = self.class_token.expand(len(pixels), 1, -1)
         embedded: Tensor = torch.cat([class_tokens, tokens], dim=1) + self.positions

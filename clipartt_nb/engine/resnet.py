@@ -17,7 +17,7 @@ from torch.nn.utils import fuse_conv_bn_weights
 from .image_tower import ImageTower
 from .linear import FrozenLinear, uses_onednn
 
-# %% ../../nbs/engine/05_resnet.ipynb #cd3cb883
+# %% ../../nbs/engine/05_resnet.ipynb #38c33326
 class FoldedConvolution:
     """A convolution and its BatchNorm, then an optional sum and ReLU. It has no gradient."""
 
@@ -36,9 +36,9 @@ class FoldedConvolution:
             outputs = conv2d(inputs, self.weight, self.bias, self.stride, self.padding)
             outputs = outputs if plus is None else outputs.add_(plus)
             return outputs.relu_() if relu else outputs
-        if not self.weight.is_mkldnn:  # the best packing depends on the size of the input
+        if not (weight := self.weight).is_mkldnn:  # the best packing depends on the input's size
             pack = torch.ops.mkldnn._reorder_convolution_weight
-            self.weight = pack(self.weight, *self.geometry, inputs.shape)
+            self.weight = pack(weight, *self.geometry, inputs.shape)
         operands, last = (
             (inputs, self.weight, self.bias, *self.geometry),
             "relu" if relu else "none",
@@ -87,7 +87,7 @@ class OneQueryPool:
         values = torch.einsum("bhc,hdc->bhd", pooled, self.value) + self.value_bias
         return self.output(values.flatten(1))
 
-# %% ../../nbs/engine/05_resnet.ipynb #80836f68
+# %% ../../nbs/engine/05_resnet.ipynb #0c8f5ae5
 class FrozenResNet(ImageTower):
     """OpenAI's modified ResNet, with nothing left to tune."""
 
@@ -113,4 +113,4 @@ class FrozenResNet(ImageTower):
     @torch.no_grad()
     def encode(self, chunks: list[Tensor]) -> Tensor:
         """The pool's time goes into reading its weights, so it takes all chunks at once."""
-        return normalize(self.pool(torch.cat([self._grid(chunk) for chunk in chunks])), dim=-1)
+        return normalize(self.pool(torch.cat(self.map(self._grid, chunks))), dim=-1)

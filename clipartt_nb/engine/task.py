@@ -106,7 +106,7 @@ class Task:
         """Class logits, (images, classes), from image features."""
         return cosine_logits(image_features, self.class_features, self.engine.scale)
 
-# %% ../../nbs/engine/09_task.ipynb #63992f77
+# %% ../../nbs/engine/09_task.ipynb #4e1fcafd
 IMAGES_IN_MEMORY = 128
 
 
@@ -163,7 +163,7 @@ class Batch:
                     features[position] = torch.tensor(stored[keys.pop(position)])
                 if pixels := self.images.load(engine.backbone.preprocess, keys):
                     collect(*in_flight)
-                    computed = tower.encode(tower.chunks(torch.stack(list(pixels.values()))))
+                    computed = tower.encode(tower.chunks(list(pixels.values())))
                     in_flight = {position: keys[position] for position in pixels}, computed
                 bar.update(len(group))
         collect(*in_flight)

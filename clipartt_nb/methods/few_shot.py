@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FewShot', 'crop_features', 'TipAdapter']
 
-# %% ../../nbs/methods/12_few_shot.ipynb #0b7273cf
+# %% ../../nbs/methods/12_few_shot.ipynb #18325daf
 from abc import abstractmethod
 from typing import Any, Self
 
@@ -15,12 +15,12 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
-from ..data.images import in_threads
 from ..data.views import random_crop
 from ..engine.task import IMAGES_IN_MEMORY, Batch
 from ..hashing import generator
 from .caches import affinity
 from .learned import Learned, Learning
+from ..threads import in_threads
 
 # %% ../../nbs/methods/12_few_shot.ipynb #2c09d3ef
 class FewShot(Learning):

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['PlainStream', 'PlainTower', 'plain_engine']
 
-# %% ../../nbs/speed/02_baselines.ipynb #da3516de
+# %% ../../nbs/speed/02_baselines.ipynb #6d983a64
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,7 @@ from ..engine.task import Engine, Task
 from ..hashing import digest
 from ..methods.streams import StreamMethod
 from ..methods.tpt import Tpt, marginal_entropy
+from ..threads import Input, Output
 
 # %% ../../nbs/speed/02_baselines.ipynb #9ad0c140
 class PlainStream:
@@ -75,11 +77,14 @@ class PlainStream:
         stream = method.start(self.class_features, len(images))
         return torch.cat([stream.feed(feature) for feature in features]).cpu()
 
-# %% ../../nbs/speed/02_baselines.ipynb #65687d60
+# %% ../../nbs/speed/02_baselines.ipynb #487abf3b
 class PlainTower(ImageTower):
     def __init__(self, stock: nn.Module, device: torch.device) -> None:
         super().__init__(device, chunk_size=32)
         self.encoder = stock.to(device)
+
+    def map(self, work: Callable[[Input], Output], chunks: Sequence[Input]) -> list[Output]:
+        return [work(chunk) for chunk in chunks]
 
     def forward(self, pixels: Tensor) -> Tensor:
         with torch.autocast("cuda", enabled=pixels.is_cuda):

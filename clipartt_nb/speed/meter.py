@@ -6,7 +6,7 @@
 __all__ = ['Line', 'Cost', 'timed', 'in_new_process', 'command_cost', 'counted', 'matrix_peak', 'share_of_peak', 'versus',
            'print_table']
 
-# %% ../../nbs/speed/03_meter.ipynb #c825370c
+# %% ../../nbs/speed/03_meter.ipynb #1e5d4015
 import math
 import os
 import resource
@@ -16,7 +16,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
 from multiprocessing import get_context
 from pathlib import Path
 from timeit import repeat
@@ -26,9 +25,9 @@ import torch
 from tabulate import tabulate
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..data.images import Output
 from ..engine.linear import FrozenLinear
 from ..engine.precision import DTYPES, choose_device, describe_device
+from ..threads import Output
 
 # %% ../../nbs/speed/03_meter.ipynb #c28bd0c6
 class Cost(NamedTuple):
@@ -75,7 +74,7 @@ def command_cost(*command: str | Path) -> Cost:
             raise ChildProcessError(f"a timed program failed: {log.read()[-500:]}")
     return Cost(time.perf_counter() - start, _gigabytes(usage))
 
-# %% ../../nbs/speed/03_meter.ipynb #7e44f3ec
+# %% ../../nbs/speed/03_meter.ipynb #5b85fc6d
 def _product(_: Any, weight: torch.Size, *__: Any, out_shape: torch.Size) -> int:
     return 2 * math.prod(out_shape) * math.prod(weight[1:])
 
@@ -93,10 +92,15 @@ def counted(work: Callable[[], Output]) -> tuple[Output, int]:
             [onednn._linear_pointwise, onednn._convolution_pointwise], _product
         )
         formulas[onednn._convolution_pointwise_] = _product_with_sum
-    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
-        return work(), counter.get_total_flops()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # the counter sees only this thread
+    try:
+        with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+            return work(), counter.get_total_flops()
+    finally:
+        torch.set_num_threads(threads)
 
-# %% ../../nbs/speed/03_meter.ipynb #7a01435a
+# %% ../../nbs/speed/03_meter.ipynb #5fcc2bd2
 def _measure_peak(device: torch.device, dtype: torch.dtype) -> float:
     side = 8192 if device.type == "cuda" else 2048
     weight, inputs = torch.randn(2, side, side, device=device).to(dtype)
@@ -105,7 +109,6 @@ def _measure_peak(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * side**3 / min(min(repeat(product, number=1, repeat=20)) for product in products)
 
 
-@cache
 def matrix_peak(device: torch.device, precision: str) -> float:
     """Operations a second in the best of many large products, by either of PyTorch's libraries."""
     return in_new_process(_measure_peak, device, DTYPES[precision])
