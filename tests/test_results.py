@@ -1,5 +1,7 @@
 """The committed records, against the paper and against a fresh run."""
 
+from collections import defaultdict
+
 import numpy as np
 import pytest
 from conftest import REPOSITORY
@@ -69,3 +71,12 @@ def test_a_cell_of_table_8_repeats(shared):
     split = Split(dataset="cifar10", corruption="snow", limit=128)
     fresh = Evaluator(precision="fp32", storage=Storage(shared / "data")).run(Lame(), split)
     assert np.equal(fresh.predictions, committed(Lame(), split).predictions).sum() >= 126
+
+
+def test_table_13s_three_guesses_are_different_classes():
+    guesses = defaultdict(list)
+    for record in map(read_record, COMMITTED.folder.glob("*/*.nth-guess.*.json")):
+        guesses[record.request.split].append(record.predictions)
+    assert len(guesses) == 32
+    for runs in guesses.values():
+        assert all(len(set(image)) == 3 for image in zip(*runs, strict=True))
