@@ -22,7 +22,7 @@ from clipartt_nb.files import write_atomically
 from clipartt_nb.methods.clipartt import Clipartt
 from clipartt_nb.methods.tent import Tent
 from clipartt_nb.methods.zero_shot import ZeroShot
-from clipartt_nb.runs import evaluate
+from clipartt_nb.runs import batches
 from clipartt_nb.runs.evaluate import Evaluator
 from clipartt_nb.runs.records import read_record
 
@@ -37,13 +37,13 @@ def evaluator(tiny):
 @pytest.fixture
 def batch_sizes(monkeypatch):
     """The size of every batch that is computed."""
-    sizes, predict = [], evaluate._predict
+    sizes, predict = [], batches._predict
 
-    def counting(method, task, images, progress):
+    def counting(methods, task, images, progress):
         sizes.append(len(images))
-        return predict(method, task, images, progress)
+        return predict(methods, task, images, progress)
 
-    monkeypatch.setattr(evaluate, "_predict", counting)
+    monkeypatch.setattr(batches, "_predict", counting)
     return sizes
 
 

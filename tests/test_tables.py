@@ -3,6 +3,7 @@
 import re
 import shutil
 import time
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from scipy import stats
 
 from clipartt_nb.cli import main
 from clipartt_nb.data.catalog import Split
+from clipartt_nb.engine.norm_tuning import Tuner
 from clipartt_nb.methods import clipartt
 from clipartt_nb.methods.registry import make_method
 from clipartt_nb.report.claims import Claim
@@ -25,7 +27,7 @@ from clipartt_nb.report.intervals import accuracy_estimate, gain_estimate
 from clipartt_nb.report.options import Options
 from clipartt_nb.report.summary import summarise
 from clipartt_nb.report.table import Table, published
-from clipartt_nb.runs import evaluate
+from clipartt_nb.runs import batches
 from clipartt_nb.runs.check import NothingToCheckError
 from clipartt_nb.runs.records import Inputs, Record, RecordStore, Request, read_record
 from clipartt_nb.sweep.notebooks import NOTEBOOKS
@@ -125,15 +127,34 @@ def test_a_check_passes_until_the_loss_is_broken(small_grid, monkeypatch, capsys
 
 
 def test_a_time_limit_stops_between_batches_and_resumes(small_grid, monkeypatch):
-    sizes, predict = [], evaluate._predict
+    sizes, predict = [], batches._predict
     monkeypatch.setattr(
-        evaluate, "_predict", lambda *args: sizes.append(len(args[2])) or predict(*args)
+        batches, "_predict", lambda *args: sizes.append(len(args[2])) or predict(*args)
     )
     monkeypatch.setattr(time, "monotonic", lambda: 40 * len(sizes))  # each batch takes 40 seconds
     (stopped,) = measure(Options(time_limit=1), small_grid)
     assert not stopped.cells and sizes == [16, 16]
     (resumed,) = measure(Options(time_limit=5), small_grid)
     assert len(resumed.cells) == 1 and sizes == [16] * 4
+
+
+@pytest.mark.parametrize("name", ["tent", "clipartt"])
+def test_step_counts_share_one_tuning_and_equal_separate_runs(small_grid, name, monkeypatch):
+    method = make_method(name, batch_size=16, learning_rate=0.02)
+    grid = replace(small_grid, columns={str(n): method.changed(steps=n) for n in (2, 1, 4, 6)})
+    options = Options(limit=32, precision="fp32", columns="1,2,4")
+    (separate,) = measure(options.model_copy(update={"results_dir": Path("separate")}), grid)
+    updates, step = [], Tuner.step
+    monkeypatch.setattr(Tuner, "step", lambda tuner: updates.append(step(tuner)))
+    (shared,) = measure(options, replace(grid, shares_steps=True))
+
+    def outcomes(found):
+        timing = {"finished", "seconds"}
+        return {place: cell[0].model_dump(exclude=timing) for place, cell in found.cells.items()}
+
+    assert len(updates) == 2 * 4  # two batches; the six steps were not asked for
+    assert outcomes(shared) == outcomes(separate)
+    assert len({tuple(cell[0].predictions) for cell in shared.cells.values()}) == 3
 
 
 def test_names_stay_text():

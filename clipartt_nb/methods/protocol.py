@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Method', 'NormTuning']
 
-# %% ../../nbs/methods/01_protocol.ipynb #49a88ec6
+# %% ../../nbs/methods/01_protocol.ipynb #461aa374
 import warnings
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, ClassVar, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
@@ -19,7 +19,7 @@ from ..engine.image_tower import uses_batch_statistics
 from ..engine.task import Batch
 from ..settings import Settings
 
-# %% ../../nbs/methods/01_protocol.ipynb #ea8906fb
+# %% ../../nbs/methods/01_protocol.ipynb #84f5b93a
 class Method(Settings):
     """The base of every method. Fields are its settings."""
 
@@ -56,7 +56,10 @@ class Method(Settings):
 
     def __call__(self, batch: Batch) -> Tensor:
         """`predict`, checked and on the CPU."""
-        logits = self.predict(batch).detach().cpu()
+        return self._checked(self.predict(batch), batch)
+
+    def _checked(self, logits: Tensor, batch: Batch) -> Tensor:
+        logits = logits.detach().cpu()
         if logits.shape != (len(batch), len(batch.task.classes)):
             raise ValueError(
                 f"{self.name} must return (images, classes) logits, not {tuple(logits.shape)}"
@@ -65,7 +68,7 @@ class Method(Settings):
             raise ValueError(f"{self.name} gave logits that are not finite, with {self}")
         return logits
 
-# %% ../../nbs/methods/01_protocol.ipynb #e7b612c1
+# %% ../../nbs/methods/01_protocol.ipynb #ef78d09c
 class NormTuning(Method):
     """The base of methods that fit the image encoder's norm layers to each batch."""
 
@@ -83,7 +86,17 @@ class NormTuning(Method):
 
     def trajectory(self, batch: Batch) -> Iterator[Tensor]:
         """Class logits after 0, 1, ... `steps` updates."""
+        if len(batch) == 1 and uses_batch_statistics(batch.task.engine.image_tower):
+            warnings.warn(
+                "one image has no batch statistics, so it keeps its zero-shot label", stacklevel=1
+            )
+            return iter([batch.zero_shot_logits] * (self.steps + 1))
         return map(batch.task.logits, self.feature_trajectory(batch))
+
+    def at_steps(self, batch: Batch, counts: Collection[int]) -> Iterator[Tensor]:
+        """The result with each of these `steps`, fewest first, for the cost of the most."""
+        path = self.changed(steps=max(counts)).trajectory(batch)
+        return (self._checked(logits, batch) for step, logits in enumerate(path) if step in counts)
 
     def feature_trajectory(self, batch: Batch) -> Iterator[Tensor]:
         """Image features after 0, 1, ... `steps` updates."""
@@ -95,10 +108,5 @@ class NormTuning(Method):
         )
 
     def predict(self, batch: Batch) -> Tensor:
-        if len(batch) == 1 and uses_batch_statistics(batch.task.engine.image_tower):
-            warnings.warn(
-                "one image has no batch statistics, so it keeps its zero-shot label", stacklevel=1
-            )
-            return batch.zero_shot_logits
         *_, logits = self.trajectory(batch)
         return logits

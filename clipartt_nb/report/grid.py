@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Grid', 'corruption_rows', 'Run', 'Cell', 'cells_of', 'Measurements', 'evaluator_for', 'measure']
 
-# %% ../../nbs/report/03_grid.ipynb #a15c6a8c
+# %% ../../nbs/report/03_grid.ipynb #91bea49e
 import math
 import sys
 import time
@@ -19,12 +19,13 @@ from ..data.corruptions import CORRUPTIONS
 from ..download import MissingDataError
 from ..methods.protocol import Method
 from .options import PROFILES, Options, Profile
+from ..runs.batches import OutOfTimeError
 from ..runs.check import check
-from ..runs.evaluate import Evaluator, OutOfTimeError
+from ..runs.evaluate import Evaluator
 from ..runs.records import Record, RecordStore, Request
 from ..settings import one_of
 
-# %% ../../nbs/report/03_grid.ipynb #d36ddc15
+# %% ../../nbs/report/03_grid.ipynb #88aa46ea
 @dataclass(frozen=True)
 class Grid:
     """The layout of a table."""
@@ -36,6 +37,7 @@ class Grid:
     profiles: Mapping[str, Profile] = field(default_factory=PROFILES.copy)
     templates: tuple[str, ...] | None = None  # in place of the protocol's
     timed: bool = False
+    shares_steps: bool = False  # the columns differ in their steps alone, and are tuned as one
 
 
 def corruption_rows(dataset: str) -> dict[str, Split]:
@@ -59,13 +61,14 @@ def _stored(request: Request, options: Options) -> Record | None:
     records = RecordStore(options.results_dir).answers(request)
     return max(filter(is_allowed, records), key=preference, default=None)
 
-# %% ../../nbs/report/03_grid.ipynb #918a41c2
+# %% ../../nbs/report/03_grid.ipynb #47cca083
 class Run(NamedTuple):
     """One seed of one cell."""
 
     method: Method
     split: Split
     grid: Grid
+    other_steps: tuple[int, ...] = ()  # of the columns that are tuned with it
 
     @property
     def request(self) -> Request:
@@ -73,7 +76,9 @@ class Run(NamedTuple):
         return Request.of(self.method, self.grid.backbone, self.split, **variant)
 
     def compute(self, evaluator: Evaluator) -> Record:
-        return evaluator.run(self.method, self.split, self.grid.templates, self.grid.timed)
+        return evaluator.run(
+            self.method, self.split, self.grid.templates, self.grid.timed, self.other_steps
+        )
 
 
 class Cell(NamedTuple):
@@ -85,9 +90,11 @@ class Cell(NamedTuple):
 
 def cells_of(grid: Grid, options: Options) -> Iterator[Cell]:
     extent = options.extent(grid.profiles)
+    chosen = [grid.columns[name] for name in grid.columns if name in (options.columns or [name])]
+    steps = tuple(method.model_dump()["steps"] for method in chosen if grid.shares_steps)
     for (row, images), (column, method) in product(grid.rows.items(), grid.columns.items()):
         changes = extent.runs(method.name)
-        runs = [Run(method, images.model_copy(update=change), grid) for change in changes]
+        runs = [Run(method, images.model_copy(update=change), grid, steps) for change in changes]
         by_default = row in extent.restricted.get(method.name, [row])
         is_chosen = column in options.columns if options.columns else by_default
         is_chosen &= extent.rows is None or row in extent.rows

@@ -19,7 +19,7 @@ from ..report.options import Options
 from ..runs.records import RecordStore, Request
 from .notebooks import grids_of
 
-# %% ../../nbs/sweep/03_status.ipynb #dcfc26b4
+# %% ../../nbs/sweep/03_status.ipynb #613233f9
 def _passes(request: Request) -> int:
     return 1 + int(request.settings.get("steps", 0))
 
@@ -50,6 +50,8 @@ class Survey:
 
     def seconds(self, run: Run) -> float | None:
         request, size = run.request, self.size(run.split.dataset) or 0
+        if run.other_steps and request.settings["steps"] < max(run.other_steps):
+            return 0  # it lies on the way of a longer run
         cost = self.costs.get((request.method, request.backbone))
         return (
             None if cost is None else cost * _passes(request) * min(size, run.split.limit or size)

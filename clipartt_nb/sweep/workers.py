@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['share_runs', 'Worker', 'compute_on_workers']
 
-# %% ../../nbs/sweep/04_workers.ipynb #6ca85b60
+# %% ../../nbs/sweep/04_workers.ipynb #310bc3d0
 import os
 import shlex
 import shutil
@@ -28,7 +28,7 @@ from ..download import MissingDataError
 from ..files import check_writable
 from ..report.grid import Run, cells_of, evaluator_for
 from ..report.options import Options
-from ..runs.evaluate import OutOfTimeError
+from ..runs.batches import OutOfTimeError
 from .notebooks import grids_of
 from .reproduce import NotebookError, reproduce
 
