@@ -204,7 +204,7 @@ def test_the_visda_notebooks_run_from_files_to_verdicts(
     cells = pd.read_csv(f"reports/clipartt-table-{number}.csv")
     assert len(cells) == {3: 6, 12: 36}[number] and (cells["images"] == 2).all()
     verdicts = pd.read_csv(f"reports/clipartt-table-{number}.verdicts.csv")["Verdict"]
-    assert len(verdicts) and "data missing" not in set(verdicts)
+    assert len(verdicts) and not any(verdict.startswith("data missing") for verdict in verdicts)
 
 
 def test_visda_reports_each_class(small, storage, tiny, capsys):

@@ -40,12 +40,12 @@ GRID = Grid(
 )
 
 
-def store(row, source="regenerated", seed=0, correct=(1, 1, 1, 0), method="tent"):
+def store(row, source="regenerated", seed=0, correct=(1, 1, 1, 0), method="tent", precision="fp32"):
     """A made-up record on four images, of which zero-shot gets one right."""
     split = ROWS[row].model_copy(update={"limit": 4, "seed": seed})
     record = Record(
         request=Request.of(make_method(method), "ViT-B/32", split),
-        inputs=Inputs(weights="", precision="fp32", templates=[], source=source, images=""),
+        inputs=Inputs(weights="", precision=precision, templates=[], source=source, images=""),
         environment={},
         finished=datetime.now(UTC),
         seconds=0,
@@ -82,6 +82,14 @@ def test_the_average_needs_all_fifteen_rows_of_one_kind():
     store("Gaussian noise", correct=[0] * 4)
     average = render(corruptions="regenerated").cells.loc["Average", "TENT"]
     assert average[["accuracy", "gain", "images"]].tolist() == pytest.approx([70, 45, 60])
+
+
+def test_a_table_keeps_to_the_precision_that_most_of_its_runs_have():
+    store("Fog")
+    store("Fog", precision="bf16")
+    assert set(render().cells["precision"].dropna()) == {"fp32"}
+    store("Fog", precision="bf16", method="zero-shot")
+    assert set(render().cells["precision"].dropna()) == {"bf16"}
 
 
 def test_a_cell_needs_every_seed():
@@ -182,7 +190,12 @@ def test_a_claim_pairs_two_methods_on_the_same_images():
         "+10.35",
         "too few images to tell, on regenerated corruptions",
     ]
-    assert Claim(table, "TENT", "CLIP").line()[1:] == ["--", "+8.34", "data missing"]
+    assert Claim(table, "TENT", "CLIP").line() == [
+        "TENT beats CLIP: Average, cifar10, ViT-B/32",
+        "--",
+        "+8.34",
+        "data missing: 1 of 15 rows",
+    ]
 
 
 @pytest.mark.parametrize("table", ["1_rn50", "1_vit", "2_rn50", "2_vit"])

@@ -36,7 +36,7 @@ def verdict(measured: Estimate | None, published: float | None) -> str:
         return NOT_REPRODUCED
     return REPRODUCED if measured.low > 0 else UNDECIDED
 
-# %% ../../nbs/report/07_claims.ipynb #950b79ea
+# %% ../../nbs/report/07_claims.ipynb #d9f6f9cf
 class Difference(NamedTuple):
     """A claim in words, and what was measured of it."""
 
@@ -44,6 +44,7 @@ class Difference(NamedTuple):
     measured: Estimate | None
     published: float | None = None
     is_regenerated: bool = False
+    remark: str = ""  # follows the verdict
 
     def line(self) -> list[str]:
         measured, published = self.measured, self.published
@@ -51,7 +52,9 @@ class Difference(NamedTuple):
             self.text,
             "{:+.2f} [{:+.1f}, {:+.1f}]".format(*measured) if measured else NOT_MEASURED,
             "" if published is None else f"{published:+.2f}",
-            verdict(measured, published) + ", on regenerated corruptions" * self.is_regenerated,
+            verdict(measured, published)
+            + ", on regenerated corruptions" * self.is_regenerated
+            + self.remark,
         ]
 
 
@@ -75,12 +78,17 @@ class Claim(NamedTuple):
 
     def line(self) -> list[str]:
         cells, measured = self.table.cells.loc[self.row], self.measured()
-        paper = cells.get("published")
+        paper, found = cells.get("published"), self.table.found
+        averaged = found.grid.averaged if self.row == AVERAGE else []
+        whole = sum(
+            {(row, self.better), (row, self.worse)} <= found.cells.keys() for row in averaged
+        )
         return Difference(
-            f"{self.better} beats {self.worse}: {self.row}, {self.table.found.grid.backbone}",
+            f"{self.better} beats {self.worse}: {self.row}, {found.grid.subject(averaged)}",
             measured,
             None if paper is None else paper[self.better] - paper[self.worse],
             bool(measured) and "regenerated" in cells["source"][self.better],
+            f": {whole} of {len(averaged)} rows" if 0 < whole < len(averaged) else "",
         ).line()
 
 

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Grid', 'corruption_rows', 'Run', 'Cell', 'cells_of', 'Measurements', 'evaluator_for', 'measure']
 
-# %% ../../nbs/report/03_grid.ipynb #91bea49e
+# %% ../../nbs/report/03_grid.ipynb #cb1ef505
 import math
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple
@@ -25,7 +26,7 @@ from ..runs.evaluate import Evaluator
 from ..runs.records import Record, RecordStore, Request
 from ..settings import one_of
 
-# %% ../../nbs/report/03_grid.ipynb #88aa46ea
+# %% ../../nbs/report/03_grid.ipynb #6235f532
 @dataclass(frozen=True)
 class Grid:
     """The layout of a table."""
@@ -39,6 +40,11 @@ class Grid:
     timed: bool = False
     shares_steps: bool = False  # the columns differ in their steps alone, and are tuned as one
 
+    def subject(self, rows: Iterable[str]) -> str:
+        """The backbone, after the data set if these rows have just one."""
+        datasets = {self.rows[row].dataset for row in rows if row in self.rows}
+        return ", ".join([*datasets, self.backbone]) if len(datasets) == 1 else self.backbone
+
 
 def corruption_rows(dataset: str) -> dict[str, Split]:
     """The fifteen corruptions at severity 5, under the names that tables print."""
@@ -47,21 +53,24 @@ def corruption_rows(dataset: str) -> dict[str, Split]:
     }
     return {title: Split(dataset=dataset, corruption=name) for name, title in titles.items()}
 
-# %% ../../nbs/report/03_grid.ipynb #7f0d4589
-def _stored(request: Request, options: Options) -> Record | None:
+# %% ../../nbs/report/03_grid.ipynb #31baf21e
+def _allowed(request: Request, options: Options) -> list[Record]:
     def is_allowed(record: Record) -> bool:
         is_clean = request.split.corruption is None
         right_source = is_clean or options.corruptions in ("auto", record.inputs.source)
         return right_source and options.precision in ("auto", record.inputs.precision)
 
+    return list(filter(is_allowed, RecordStore(options.results_dir).answers(request)))
+
+
+def _preferred(records: list[Record], precisions: Counter[str]) -> Record | None:
     def preference(record: Record) -> tuple[object, ...]:
-        inputs = record.inputs
-        return inputs.source == "official", inputs.precision == "fp32", record.finished
+        source, precision = record.inputs.source, record.inputs.precision
+        return source == "official", precisions[precision], precision == "fp32", record.finished
 
-    records = RecordStore(options.results_dir).answers(request)
-    return max(filter(is_allowed, records), key=preference, default=None)
+    return max(records, key=preference, default=None)
 
-# %% ../../nbs/report/03_grid.ipynb #47cca083
+# %% ../../nbs/report/03_grid.ipynb #10b5c272
 class Run(NamedTuple):
     """One seed of one cell."""
 
@@ -88,17 +97,25 @@ class Cell(NamedTuple):
     is_chosen: bool  # the profile or the options ask for it
 
 
-def cells_of(grid: Grid, options: Options) -> Iterator[Cell]:
+def cells_of(grid: Grid, options: Options) -> list[Cell]:
     extent = options.extent(grid.profiles)
     chosen = [grid.columns[name] for name in grid.columns if name in (options.columns or [name])]
     steps = tuple(method.model_dump()["steps"] for method in chosen if grid.shares_steps)
+    cells, precisions = [], Counter[str]()
     for (row, images), (column, method) in product(grid.rows.items(), grid.columns.items()):
         changes = extent.runs(method.name)
         runs = [Run(method, images.model_copy(update=change), grid, steps) for change in changes]
         by_default = row in extent.restricted.get(method.name, [row])
         is_chosen = column in options.columns if options.columns else by_default
         is_chosen &= extent.rows is None or row in extent.rows
-        yield Cell((row, column), runs, [_stored(run.request, options) for run in runs], is_chosen)
+        found = [_allowed(run.request, options) for run in runs]
+        for records in found:
+            precisions.update({record.inputs.precision for record in records})
+        cells.append(((row, column), runs, found, is_chosen))
+    return [
+        Cell(place, runs, [_preferred(records, precisions) for records in found], is_chosen)
+        for place, runs, found, is_chosen in cells
+    ]
 
 # %% ../../nbs/report/03_grid.ipynb #d1621529
 @dataclass

@@ -40,7 +40,7 @@ def _images_text(cells: Any) -> str:
     sources = "+".join(cells["source"].dropna().unique())
     return f"{cells['images'].max()} {sources}" if sources else NOT_MEASURED
 
-# %% ../../nbs/report/06_table.ipynb #6f73a43c
+# %% ../../nbs/report/06_table.ipynb #8fe387fe
 class Table:
     """A grid's measurements, and the published values to compare them with."""
 
@@ -102,13 +102,11 @@ class Table:
             places = rows.get_indexer(part.index) + 0.7 * ((number + 0.5) / len(methods) - 0.5)
             spread = [part["gain"] - part["gain_low"], part["gain_high"] - part["gain"]]
             axis.errorbar(part["gain"], places, xerr=spread, fmt="o", markersize=4, label=method)
-        grid = self.found.grid
-        datasets = {grid.rows[row].dataset for row in rows if row in grid.rows}
         axis.axvline(0, color="black", linewidth=0.8)
         axis.set_yticks(range(len(rows)), rows)
         axis.set(
             xlabel="points over zero-shot",
-            title=", ".join([*datasets, grid.backbone] if len(datasets) == 1 else [grid.backbone]),
+            title=self.found.grid.subject(rows),
             ylim=(len(rows) - 0.5, -0.5),
         )
         axis.legend(loc="center left", bbox_to_anchor=(1, 0.5))
