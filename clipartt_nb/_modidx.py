@@ -935,6 +935,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                             'clipartt_nb.report.exhibit.Verdicts': ( 'report/exhibit.html#verdicts',
                                                                                      'clipartt_nb/report/exhibit.py')},
             'clipartt_nb.report.grid': { 'clipartt_nb.report.grid.Cell': ('report/grid.html#cell', 'clipartt_nb/report/grid.py'),
+                                         'clipartt_nb.report.grid.Cell.of': ('report/grid.html#cell.of', 'clipartt_nb/report/grid.py'),
                                          'clipartt_nb.report.grid.Grid': ('report/grid.html#grid', 'clipartt_nb/report/grid.py'),
                                          'clipartt_nb.report.grid.Grid.subject': ( 'report/grid.html#grid.subject',
                                                                                    'clipartt_nb/report/grid.py'),

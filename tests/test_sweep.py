@@ -88,7 +88,7 @@ def test_local_workers_write_the_records_of_one_process(unbroken, capsys):
 @pytest.mark.slow
 def test_two_sweeps_at_once_lose_nothing(unbroken):
     with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda _: workers.compute_on_workers(["a"], OPTIONS, 1), range(2)))
+        list(threads.map(lambda _: workers.compute_on_workers(["a"], OPTIONS, 2), range(2)))
     assert outcomes("results") == unbroken
 
 

@@ -17,6 +17,7 @@ from scipy import stats
 
 from clipartt_nb.cli import main
 from clipartt_nb.data.catalog import Split
+from clipartt_nb.engine import precision
 from clipartt_nb.engine.norm_tuning import Tuner
 from clipartt_nb.methods import clipartt
 from clipartt_nb.methods.registry import make_method
@@ -132,6 +133,25 @@ def test_a_check_passes_until_the_loss_is_broken(small_grid, monkeypatch, capsys
     ):
         measure(Options(check=True), small_grid)
     assert before == {path: path.read_bytes() for path in Path("results").rglob("*.json")}
+
+
+def test_a_machine_without_bfloat16_keeps_the_current_records_of_one_with_it(
+    small_grid, monkeypatch
+):
+    def run(**options):
+        (found,) = measure(Options(limit=4, **options), small_grid)
+        return found.cells["Gaussian noise", "CLIPArTT"][0]
+
+    theirs = run(precision="bf16")
+    monkeypatch.setattr(precision, "has_fast_bf16", lambda device: False)
+    assert run() == theirs and len(list(RecordStore(Path("results")))) == 1
+
+    stale = theirs.model_copy(
+        update={"inputs": theirs.inputs.model_copy(update={"weights": "old"})}
+    )
+    RecordStore(Path("stale")).save(stale)
+    assert run(results_dir="stale").inputs == theirs.inputs.model_copy(update={"precision": "fp32"})
+    assert run(precision="fp32").inputs.precision == "fp32"
 
 
 def test_a_time_limit_stops_between_batches_and_resumes(small_grid, monkeypatch):

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from ..data.catalog import Split
 from ..data.corruptions import CORRUPTIONS
@@ -78,6 +78,7 @@ class Run(NamedTuple):
     split: Split
     grid: Grid
     other_steps: tuple[int, ...] = ()  # of the columns that are tuned with it
+    recorded_in: str | None = None  # the precision of the record that the table has for it
 
     @property
     def request(self) -> Request:
@@ -85,9 +86,8 @@ class Run(NamedTuple):
         return Request.of(self.method, self.grid.backbone, self.split, **variant)
 
     def compute(self, evaluator: Evaluator) -> Record:
-        return evaluator.run(
-            self.method, self.split, self.grid.templates, self.grid.timed, self.other_steps
-        )
+        variant = self.grid.templates, self.grid.timed
+        return evaluator.run(self.method, self.split, *variant, self.other_steps, self.recorded_in)
 
 
 class Cell(NamedTuple):
@@ -95,6 +95,14 @@ class Cell(NamedTuple):
     runs: list[Run]
     stored: list[Record | None]  # for each run
     is_chosen: bool  # the profile or the options ask for it
+
+    @classmethod
+    def of(
+        cls, place: tuple[str, str], runs: list[Run], stored: list[Record | None], is_chosen: bool
+    ) -> Self:
+        precisions = (record.inputs.precision if record else None for record in stored)
+        runs = [run._replace(recorded_in=name) for run, name in zip(runs, precisions, strict=True)]
+        return cls(place, runs, stored, is_chosen)
 
 
 def cells_of(grid: Grid, options: Options) -> list[Cell]:
@@ -113,7 +121,7 @@ def cells_of(grid: Grid, options: Options) -> list[Cell]:
             precisions.update({record.inputs.precision for record in records})
         cells.append(((row, column), runs, found, is_chosen))
     return [
-        Cell(place, runs, [_preferred(records, precisions) for records in found], is_chosen)
+        Cell.of(place, runs, [_preferred(records, precisions) for records in found], is_chosen)
         for place, runs, found, is_chosen in cells
     ]
 

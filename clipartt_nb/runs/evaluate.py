@@ -26,7 +26,7 @@ from ..files import Storage, check_writable
 from ..methods.protocol import Method
 from .batches import batch_key, predict_batches
 from .records import Inputs, Record, RecordStore, Request, run_key
-from .training import plan_training
+from .training import Training, plan_training
 
 # %% ../../nbs/runs/03_evaluate.ipynb #e62962ce
 def _stored_start(
@@ -82,20 +82,29 @@ class Evaluator:
         templates: tuple[str, ...] | None = None,  # in place of the protocol's
         timed: bool = False,  # use no cache, and key the record by the device
         other_steps: Collection[int] = (),  # of runs that come next, to be cached on the way
+        recorded_in: str | None = None,  # a record in this precision will also do
     ) -> Record:
         """The record of `method` on `split`, computed if it is not stored."""
         data, method = self._load(split), method.for_dataset(split.dataset)
-        training = plan_training(method, split, self.engine, self.storage, self.progress)
         request = Request.of(method, self.backbone, split, templates=templates, timed=timed)
-        inputs = Inputs(
-            weights=self.engine.backbone.identity,
-            precision=self.engine.precision,
-            templates=templates or method.templates_for(data.templates),
-            source=data.source,
-            images=data.fingerprint(),
-            training=training.key,
-            device=describe_device(self.engine.device) if timed else None,
-        )
+
+        def resolve(engine: Engine) -> tuple[Training, Inputs]:
+            training = plan_training(method, split, engine, self.storage, self.progress)
+            return training, Inputs(
+                weights=engine.backbone.identity,
+                precision=engine.precision,
+                templates=templates or method.templates_for(data.templates),
+                source=data.source,
+                images=data.fingerprint(),
+                training=training.key,
+                device=describe_device(engine.device) if timed else None,
+            )
+
+        if recorded_in and recorded_in != self.engine.precision and not self.fresh:
+            _, theirs = resolve(Engine(self.engine.backbone, self.device, recorded_in))
+            if record := self.store.load(request, theirs):
+                return record
+        training, inputs = resolve(self.engine)
         if not self.fresh:
             if record := self.store.load(request, inputs):
                 return record
