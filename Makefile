@@ -1,4 +1,4 @@
-# Every target sets up .venv by itself. Only Python 3.11+ and make are needed.
+# Every target sets up .venv by itself. Only Python 3.15 and make are needed.
 PYTHON ?= python3
 BIN := .venv/bin
 

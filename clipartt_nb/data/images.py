@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image
 
 from ..hashing import digest
-from ..threads import Output, in_threads
+from ..threads import in_threads
 
 # %% ../../nbs/data/00_images.ipynb #ab46693c
 class UnreadableImageError(ValueError):
@@ -83,7 +83,7 @@ class Images:
         is_readable = source.is_file() and os.access(source, os.R_OK)  # if not, `load` says why
         return digest(self.read.__name__, is_readable and file_key(source))
 
-    def load(
+    def load[Output](
         self, transform: Callable[[Image.Image], Output], positions: Iterable[int]
     ) -> dict[int, Output]:
         """`transform` of each image, by position."""

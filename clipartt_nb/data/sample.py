@@ -7,8 +7,8 @@ __all__ = ['PHOTOGRAPHS', 'read_photograph', 'load_sample']
 
 # %% ../../nbs/data/05_sample.ipynb #004ed399
 from dataclasses import replace
-from importlib.util import find_spec
-from pathlib import Path
+from functools import cache
+from importlib.metadata import PackagePath, files
 
 import numpy as np
 from PIL import Image
@@ -19,22 +19,25 @@ from ..hashing import generator
 
 # %% ../../nbs/data/05_sample.ipynb #a66f4acb
 PHOTOGRAPHS = {
-    "astronaut": ("skimage", "data/astronaut.png"),
-    "cat": ("skimage", "data/chelsea.png"),
-    "cup of coffee": ("skimage", "data/coffee.png"),
-    "flower": ("sklearn", "datasets/images/flower.jpg"),
-    "galaxy": ("skimage", "data/hubble_deep_field.jpg"),
-    "motorcycle": ("skimage", "data/motorcycle_left.png"),
-    "rocket": ("skimage", "data/rocket.jpg"),
-    "temple": ("sklearn", "datasets/images/china.jpg"),
+    "astronaut": ("scikit-image", "astronaut.png"),
+    "cat": ("scikit-image", "chelsea.png"),
+    "cup of coffee": ("scikit-image", "coffee.png"),
+    "flower": ("scikit-learn", "flower.jpg"),
+    "galaxy": ("scikit-image", "hubble_deep_field.jpg"),
+    "motorcycle": ("scikit-image", "motorcycle_left.png"),
+    "rocket": ("scikit-image", "rocket.jpg"),
+    "temple": ("scikit-learn", "china.jpg"),
 }
 
 # %% ../../nbs/data/05_sample.ipynb #3cd1faf3
-def read_photograph(package: str, file: str) -> Image.Image:
-    spec = find_spec(package)  # finds the folder without the second that importing takes
-    if spec is None or spec.origin is None:
-        raise ModuleNotFoundError(f"the built-in sample needs {package}")
-    return Image.open(Path(spec.origin).parent / file).convert("RGB")
+@cache
+def _installed(package: str) -> dict[str, PackagePath]:
+    """A package's files by name, as their folders move between releases."""
+    return {file.name: file for file in files(package) or ()}
+
+
+def read_photograph(package: str, name: str) -> Image.Image:
+    return Image.open(str(_installed(package)[name].locate())).convert("RGB")
 
 # %% ../../nbs/data/05_sample.ipynb #f6165786
 def load_sample(crops_per_class: int = 8) -> ImageSet:

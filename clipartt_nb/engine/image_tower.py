@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from ..clip.backbones import Backbone
 from .linear import ROWS_PER_PRODUCT, FrozenLinear
 from .transformer import Block
-from ..threads import Input, Output, in_threads
+from ..threads import in_threads
 
 # %% ../../nbs/engine/04_image_tower.ipynb #d71a723c
 def chunk_sizes(count: int, largest: int) -> list[int]:
@@ -43,7 +43,9 @@ class ImageTower(nn.Module):
     def embed(self, pixels: Tensor) -> Tensor:
         return pixels
 
-    def map(self, work: Callable[[Input], Output], chunks: Sequence[Input]) -> list[Output]:
+    def map[Input, Output](
+        self, work: Callable[[Input], Output], chunks: Sequence[Input]
+    ) -> list[Output]:
         """`work` on each chunk. Those too few or too small to fill the cores take turns on all."""
         cores = torch.get_num_threads()
         parallel = (len(chunks) - 1) // cores * cores if self.device.type == "cpu" else 0

@@ -26,7 +26,6 @@ from ..engine.task import Engine, Task
 from ..hashing import digest
 from ..methods.streams import StreamMethod
 from ..methods.tpt import Tpt, marginal_entropy
-from ..threads import Input, Output
 
 # %% ../../nbs/speed/02_baselines.ipynb #9ad0c140
 class PlainStream:
@@ -83,7 +82,9 @@ class PlainTower(ImageTower):
         super().__init__(device, chunk_size=32)
         self.encoder = stock.to(device)
 
-    def map(self, work: Callable[[Input], Output], chunks: Sequence[Input]) -> list[Output]:
+    def map[Input, Output](
+        self, work: Callable[[Input], Output], chunks: Sequence[Input]
+    ) -> list[Output]:
         return [work(chunk) for chunk in chunks]
 
     def forward(self, pixels: Tensor) -> Tensor:

@@ -27,7 +27,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ..engine.linear import FrozenLinear
 from ..engine.precision import DTYPES, choose_device, describe_device
-from ..threads import Output
 
 # %% ../../nbs/speed/03_meter.ipynb #c28bd0c6
 class Cost(NamedTuple):
@@ -44,7 +43,7 @@ def _gigabytes(usage: resource.struct_rusage) -> float:
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
-def timed(work: Callable[[], Output]) -> tuple[Output, Cost]:
+def timed[Output](work: Callable[[], Output]) -> tuple[Output, Cost]:
     """The result of `work`, which must wait for its device, and what it cost."""
     start, result = time.perf_counter(), work()
     seconds = time.perf_counter() - start
@@ -55,7 +54,7 @@ def timed(work: Callable[[], Output]) -> tuple[Output, Cost]:
     return result, Cost(seconds, _gigabytes(resource.getrusage(resource.RUSAGE_SELF)))
 
 
-def in_new_process(function: Callable[..., Output], *arguments: object) -> Output:
+def in_new_process[Output](function: Callable[..., Output], *arguments: object) -> Output:
     """Processes are forked from one that has imported the libraries, and done nothing else."""
     context = get_context("forkserver")
     context.set_forkserver_preload([function.__module__])
@@ -83,7 +82,7 @@ def _product_with_sum(_: Any, *operands: Any, out_shape: torch.Size) -> int:
     return _product(*operands, out_shape=out_shape)
 
 
-def counted(work: Callable[[], Output]) -> tuple[Output, int]:
+def counted[Output](work: Callable[[], Output]) -> tuple[Output, int]:
     """The result of `work`, and its floating-point operations. Counting slows it."""
     onednn = torch.ops.mkldnn
     formulas: dict[Any, Any] = {}
