@@ -56,7 +56,8 @@ def _zoom_matrix(size: int, factor: float) -> Floats:
 def zoom(image: Floats, factor: float) -> Floats:
     """Enlarge the centre of a square image, keeping its size."""
     matrix = _zoom_matrix(len(image), factor)
-    return (matrix @ image.transpose(2, 0, 1) @ matrix.T).transpose(1, 2, 0)
+    planes: Floats = matrix @ image.transpose(2, 0, 1) @ matrix.T
+    return planes.transpose(1, 2, 0)
 
 # %% ../../nbs/data/02_filters.ipynb #54dda296
 def embossed(is_inside: NDArray[np.bool_]) -> Floats:

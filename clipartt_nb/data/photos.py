@@ -18,7 +18,7 @@ register_heif_opener()
 # %% ../../nbs/data/10_photos.ipynb #32dd2189
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-    values -= min(values.min(), 0)
+    values -= values.min(initial=0)
     whites = [1, 255, 4095, 65535] if image.mode == "F" else [255, 4095, 65535]
     white = next((white for white in whites if values.max() <= white), values.max())
     return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))

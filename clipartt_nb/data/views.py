@@ -37,7 +37,7 @@ def random_crop(
 
 # %% ../../nbs/data/09_views.ipynb #48d72861
 def _distort(image: Image.Image, random: Generator) -> Image.Image:
-    level, sign = random.uniform(0.01, 0.1), random.choice([-1, 1])
+    level, sign = random.uniform(0.01, 0.1), int(random.choice([-1, 1]))
     shear, shift = sign * 0.3 * level, sign * int(level * image.width / 3)
 
     def affine(*matrix: float) -> Image.Image:
