@@ -134,7 +134,7 @@ class Table:
         measured = self.cells.dropna(subset="accuracy")
         notes = [f"Accuracy (%) with {self.found.grid.backbone} and its 95% interval."]
         if len(measured):
-            precisions = ", ".join(sorted(set(measured["precision"])))
+            precisions = ", ".join(sorted(set("+".join(measured["precision"]).split("+"))))
             notes.append(f"Precision: {precisions}. Runs a cell: {measured['seeds'].max()}.")
         records = [record for cell in self.found.cells.values() for record in cell]
         is_subset = [record.request.split.limit == len(record.labels) for record in records]
