@@ -6,12 +6,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from open_clip import image_transform
+from PIL import Image
 from torch.testing import assert_close
 
 from clipartt_nb.clip.backbones import load_backbone
 from clipartt_nb.engine import linear, norm_tuning, text_tower
 from clipartt_nb.engine.cache import Cache
 from clipartt_nb.engine.image_tower import ImageTower, StockTower, ViTTower, chunk_sizes
+from clipartt_nb.engine.pixels import Crops, Preprocessing
 from clipartt_nb.engine.precision import choose_precision
 from clipartt_nb.engine.resnet import FrozenResNet
 from clipartt_nb.engine.task import Batch, Engine, Task
@@ -67,7 +70,7 @@ def test_the_folded_resnet(onednn, tiny_resnet, sample, device, monkeypatch):
     backbone = replace(load_backbone(tiny_resnet), is_openai=True)
     exact, rounded = (make_batch(backbone, sample, device, name) for name in ("fp32", "bf16"))
     assert isinstance(exact.task.engine.frozen_tower, FrozenResNet)
-    stock = backbone.model.encode_image(exact.pixels, normalize=True)
+    stock = backbone.model.encode_image(exact.pixels.cpu(), normalize=True)
     assert_close(exact.features.cpu(), stock, atol=1e-4, rtol=0)
     assert 0 < (rounded.features.cpu() - stock).abs().max() < 5e-3
 
@@ -191,3 +194,12 @@ def test_chunks_cover_the_batch(largest):
 def test_auto_precision_follows_the_hardware(supported, expected, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: supported)
     assert choose_precision("auto", CPU) == expected
+
+
+@pytest.mark.parametrize("resize_mode", ["shortest", "longest", "squash"])
+def test_crops_give_open_clips_pixels(resize_mode, sample, device):
+    transform = image_transform(48, False, mean=0.3, std=(0.2, 0.4, 0.6), resize_mode=resize_mode)
+    images = [Image.fromarray(array[:20]) for array in sample.images[:3]]
+    halves = Preprocessing(transform, torch.device(device))
+    crops = Crops([halves.crop(image) for image in images], halves)
+    assert_close(crops[1:].cpu(), torch.stack([transform(image) for image in images[1:]]))

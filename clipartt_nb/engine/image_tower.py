@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..clip.backbones import Backbone
 from .linear import ROWS_PER_PRODUCT, FrozenLinear
+from .pixels import Crops
 from .transformer import Block
 from ..threads import in_threads
 
@@ -52,11 +53,11 @@ class ImageTower(nn.Module):
         return in_threads(work, chunks[:parallel]) + [work(chunk) for chunk in chunks[parallel:]]
 
     @torch.no_grad()
-    def chunks(self, pixels: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    def chunks(self, pixels: Tensor | Crops) -> list[Tensor]:
         """The inputs of `forward` for a batch."""
         edges = accumulate(chunk_sizes(len(pixels), self.chunk_size), initial=0)
-        groups = [list(pixels[start:end]) for start, end in pairwise(edges)]
-        return self.map(lambda group: self.embed(torch.stack(group).to(self.device)), groups)
+        groups = [slice(start, end) for start, end in pairwise(edges)]
+        return self.map(lambda rows: self.embed(pixels[rows].to(self.device)), groups)
 
     @torch.no_grad()
     def encode(self, chunks: list[Tensor]) -> Tensor:

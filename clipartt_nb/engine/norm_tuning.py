@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .image_tower import ImageTower, uses_batch_statistics
+from .pixels import Crops
 
 # %% ../../nbs/engine/07_norm_tuning.ipynb #3c0ac82c
 def _norms(tower: ImageTower) -> list[nn.Module]:
@@ -72,10 +73,11 @@ class Tuner:
     def __init__(self, tower: ImageTower, learning_rate: float = 1e-3) -> None:
         self.tower = tunable_copy(tower)
         self.parameters = {name: p for name, p in self.tower.named_parameters() if p.requires_grad}
-        self.optimizer = torch.optim.Adam(self.parameters.values(), learning_rate)
+        on_gpu = tower.device.type == "cuda"
+        self.optimizer = torch.optim.Adam(self.parameters.values(), learning_rate, fused=on_gpu)
         self._images_that_fit = 0.0
 
-    def chunks(self, pixels: Tensor) -> list[Tensor]:
+    def chunks(self, pixels: Tensor | Crops) -> list[Tensor]:
         if uses_batch_statistics(self.tower):
             self.tower.chunk_size = len(pixels)
         return self.tower.chunks(pixels)
@@ -114,7 +116,7 @@ class Tuner:
 # %% ../../nbs/engine/07_norm_tuning.ipynb #cca0ca3d
 def tune_norms(
     tower: ImageTower,
-    pixels: Tensor,  # one batch, preprocessed
+    pixels: Tensor | Crops,  # one batch, preprocessed
     loss: Loss,  # from unit features, (images, dim), to a number
     steps: int,
     learning_rate: float,
@@ -123,7 +125,6 @@ def tune_norms(
     """Yield the batch's features after 0, 1, ... `steps` updates of the norm layers."""
     tuner = Tuner(tower, learning_rate)
     count, chunks = len(pixels), tuner.chunks(pixels)
-    del pixels  # a ViT's chunks are a quarter of their size
     groups = [[chunk] for chunk in chunks] if per_image else [chunks]
     for _ in range(steps):
         features = [tuner.backward(group, loss, sum(map(len, group)) / count) for group in groups]

@@ -24,6 +24,7 @@ from ..data.views import make_views
 from .cache import Cache
 from .image_tower import ImageTower, image_tower, uses_batch_statistics
 from .norm_tuning import Loss, Norms, Tuner, tune_norms
+from .pixels import Crops, Preprocessing
 from .precision import DTYPES, choose_device, choose_precision
 from .resnet import FrozenResNet
 from .text_tower import text_tower
@@ -39,6 +40,7 @@ class Engine:
         self.device = choose_device(device)
         self.precision = choose_precision(precision, self.device)
         self.scale = float(backbone.model.logit_scale.exp())  # 1 / tau
+        self.preprocessing = Preprocessing(backbone.preprocess, self.device)
         self.encode_text = text_tower(backbone, self.device)
 
     @cached_property
@@ -135,12 +137,14 @@ class Batch:
         return tqdm(None, title, total, leave=False, disable=hidden, unit="image", delay=2)
 
     @property
+    def crops(self) -> Crops:
+        halves = self.task.engine.preprocessing
+        return Crops(list(self.images.load(halves.crop, range(len(self))).values()), halves)
+
+    @property
     def pixels(self) -> Tensor:
-        """Resized and normalised images, (images, 3, height, width)."""
-        preprocess, positions = self.task.engine.backbone.preprocess, range(len(self))
-        # A few at a time: memory that a worker thread has freed is of no use to this one.
-        groups = (self.images.load(preprocess, positions[n : n + 16]) for n in positions[::16])
-        return torch.cat([torch.stack(list(group.values())) for group in groups])
+        """Resized and normalised images on the engine's device, (images, 3, height, width)."""
+        return self.crops[:]
 
     def _encode(self, tower: ImageTower, state: list[str]) -> Tensor:
         """A group is collected only after the next is read, so a GPU need not wait for images."""
@@ -161,10 +165,12 @@ class Batch:
                 stored = cache.read(keys.values())
                 for position in (p for p in group if keys[p] in stored):
                     features[position] = torch.tensor(stored[keys.pop(position)])
-                if pixels := self.images.load(engine.backbone.preprocess, keys):
+                if crops := self.images.load(engine.preprocessing.crop, keys):
                     collect(*in_flight)
-                    computed = tower.encode(tower.chunks(list(pixels.values())))
-                    in_flight = {position: keys[position] for position in pixels}, computed
+                    computed = tower.encode(
+                        tower.chunks(Crops(list(crops.values()), engine.preprocessing))
+                    )
+                    in_flight = {position: keys[position] for position in crops}, computed
                 bar.update(len(group))
         collect(*in_flight)
         return features.to(engine.device)
@@ -208,7 +214,7 @@ class Batch:
     ) -> Iterator[Tensor]:
         """Yield image features after 0, 1, ... `steps` updates of the norm layers on `loss`."""
         tower = self.task.engine.image_tower
-        path = tune_norms(tower, self.pixels, loss, steps, learning_rate, per_image)
+        path = tune_norms(tower, self.crops, loss, steps, learning_rate, per_image)
         for step, features in enumerate(path):
             if step == 0 and not uses_batch_statistics(tower):
                 self.features = features

@@ -59,7 +59,7 @@ def self_train(batch: Batch, steps: int, learning_rate: float) -> Norms:
 
     with batch.progress_bar("tuning", order.numel()) as bar:
         for positions in order.tolist():
-            features = tuner.backward(tuner.chunks(batch.take(positions).pixels), loss)
+            features = tuner.backward(tuner.chunks(batch.take(positions).crops), loss)
             tuner.step()
             path.append(tuner.norms())
             remembered = max(7 * IMAGES_PER_STEP, 5 * len(task.classes))

@@ -75,7 +75,7 @@ class Mint(Method):
         logits, groups = [], torch.arange(len(batch)).split(self.images_per_step)
         with batch.progress_bar(self.name) as bar:
             for count, positions in enumerate(groups, start=1):
-                chunks = tuner.chunks(batch.take(positions.tolist()).pixels)
+                chunks = tuner.chunks(batch.take(positions.tolist()).crops)
                 tuner.backward(chunks, loss)
                 for name, parameter in tuner.parameters.items():
                     if parameter.grad is not None:

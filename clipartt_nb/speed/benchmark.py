@@ -121,6 +121,10 @@ class Benchmark:
             task.engine = plain_engine(backbone, self.device)
         return partial(_run_task, task)
 
+    def _timed(self, work: Callable[[], Tensor]) -> tuple[Tensor, Cost]:
+        repeats = 5 if choose_device(self.device).type == "cuda" else 1
+        return sorted((timed(work) for _ in range(repeats)), key=lambda run: run[1])[repeats // 2]
+
     def _measure(self, contender: str) -> tuple[Cost, NDArray[np.float32], float]:
         """The cost of all images, the logits of the plain loop's share, and the operations."""
         warnings.simplefilter("ignore")  # about batches too small to adapt to
@@ -129,10 +133,11 @@ class Benchmark:
         first = images.take(range(len(images))[: self.plain_images])
         adapt(_at_most(self.method, steps=1, views=2), first.take(range(len(first))[:2]))
         if contender == PLAIN:
-            logits, cost = timed(lambda: adapt(self.method, first))
+            logits, cost = self._timed(lambda: adapt(self.method, first))
             return cost.scaled(len(first), len(images)), logits.numpy(), 0
-        _, cost = timed(lambda: adapt(self.method, images))
-        logits, operations = counted(lambda: adapt(self.method, first))
+        whole, cost = self._timed(lambda: adapt(self.method, images))
+        part, operations = counted(lambda: adapt(self.method, first))
+        logits = whole if len(first) == len(images) else part
         return cost, logits.numpy(), operations * len(images) / len(first)
 
     def cost(self, contender: str) -> Cost:
