@@ -135,9 +135,8 @@ class Benchmark:
         if contender == PLAIN:
             logits, cost = self._timed(lambda: adapt(self.method, first))
             return cost.scaled(len(first), len(images)), logits.numpy(), 0
-        whole, cost = self._timed(lambda: adapt(self.method, images))
-        part, operations = counted(lambda: adapt(self.method, first))
-        logits = whole if len(first) == len(images) else part
+        _, cost = self._timed(lambda: adapt(self.method, images))
+        logits, operations = counted(lambda: adapt(self.method, first))
         return cost, logits.numpy(), operations * len(images) / len(first)
 
     def cost(self, contender: str) -> Cost:
