@@ -181,7 +181,7 @@ def build_parser() -> ArgumentParser:
     add = command(
         "status",
         "show which cells are measured, and the time left",
-        f"{_SAMPLING} precision cache-dir results-dir",
+        f"{_SAMPLING} device precision cache-dir results-dir",
     ).add_argument
     add("tables", nargs="*", default=[], metavar="ID", help="default: all")
     add("--profile", choices=profiles, help="default: sample")

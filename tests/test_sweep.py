@@ -72,6 +72,22 @@ def test_status_counts_cells_and_estimates_from_records(grid):
     assert "Not on this machine: dtd" in both.caption
 
 
+def test_status_prefers_the_times_of_this_hardware(grid):
+    def time_left():
+        return status.status(["a"], OPTIONS).lines[0][-1]
+
+    measure(OPTIONS.model_copy(update={"limit": 4}), grid)
+    store = RecordStore(Path("results"))
+    records = list(store)
+    for record in records:
+        store.save(record.model_copy(update={"seconds": 15, "environment": {"device": "H100"}}))
+    assert time_left() == "16 min (other hardware)"
+    for record in records:
+        if record.request.split.corruption == "fog":
+            store.save(record.model_copy(update={"seconds": 60}))
+    assert time_left() == "64 min"
+
+
 def test_the_status_command_reads_the_committed_records(capsys):
     assert main(["status", "clipartt-table-8", "--results-dir", str(REPOSITORY / "results")]) == 0
     name, measured, _, missing, *_ = capsys.readouterr().out.splitlines()[2].split()
