@@ -7,17 +7,21 @@ import resource
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from conftest import save_tiny_clip
 
 from clipartt_nb.cli import main
 from clipartt_nb.data import catalog
 from clipartt_nb.data.catalog import Split
+from clipartt_nb.data.images import Images, as_stored
+from clipartt_nb.engine.task import Batch, Engine, Task
 from clipartt_nb.files import write_atomically
 from clipartt_nb.methods.clipartt import Clipartt
 from clipartt_nb.methods.tent import Tent
@@ -39,9 +43,9 @@ def batch_sizes(monkeypatch):
     """The size of every batch that is computed."""
     sizes, predict = [], batches._predict
 
-    def counting(methods, task, images, progress):
-        sizes.append(len(images))
-        return predict(methods, task, images, progress)
+    def counting(methods, batch):
+        sizes.append(len(batch))
+        return predict(methods, batch)
 
     monkeypatch.setattr(batches, "_predict", counting)
     return sizes
@@ -183,3 +187,18 @@ def test_a_full_disk_keeps_the_old_file(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_the_next_batch_is_cropped_while_this_one_is_in_use(tiny_openai, sample, device):
+    task = Task(Engine(tiny_openai, device), sample.classes)
+    parts = [sample.images[start : start + 5] for start in (0, 5, 10)]
+    was_read = [threading.Event() for _ in parts]
+
+    def watched(part, event):
+        return Batch(task, Images(part, lambda item: event.set() or as_stored(item)))
+
+    ahead = batches._cropped_ahead(map(watched, parts, was_read))
+    for number, (batch, part) in enumerate(zip(ahead, parts, strict=True)):
+        assert all(event.wait(30) for event in was_read[: number + 2])
+        assert not any(event.is_set() for event in was_read[number + 2 :])
+        assert torch.equal(batch.pixels, Batch(task, part).pixels)

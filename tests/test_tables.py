@@ -157,7 +157,7 @@ def test_a_machine_without_bfloat16_keeps_the_current_records_of_one_with_it(
 def test_a_time_limit_stops_between_batches_and_resumes(small_grid, monkeypatch):
     sizes, predict = [], batches._predict
     monkeypatch.setattr(
-        batches, "_predict", lambda *args: sizes.append(len(args[2])) or predict(*args)
+        batches, "_predict", lambda *args: sizes.append(len(args[1])) or predict(*args)
     )
     monkeypatch.setattr(time, "monotonic", lambda: 40 * len(sizes))  # each batch takes 40 seconds
     (stopped,) = measure(Options(time_limit=1), small_grid)

@@ -7,6 +7,7 @@ __all__ = ['IMAGES_IN_MEMORY', 'Engine', 'load_engine', 'Task', 'Batch']
 
 # %% ../../nbs/engine/09_task.ipynb #c46ccf7a
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, Future
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -119,6 +120,7 @@ class Batch:
         self.task, self.progress = task, progress
         self.images = images if isinstance(images, Images) else Images(images)
         self._prompt_features: dict[str, Tensor] = {}
+        self._cropping: Future[Crops] | None = None
 
     def __len__(self) -> int:
         return len(self.images)
@@ -136,10 +138,17 @@ class Batch:
         hidden = not self.progress or total <= IMAGES_IN_MEMORY
         return tqdm(None, title, total, leave=False, disable=hidden, unit="image", delay=2)
 
-    @property
-    def crops(self) -> Crops:
+    def _crop(self) -> Crops:
         halves = self.task.engine.preprocessing
         return Crops(list(self.images.load(halves.crop, range(len(self))).values()), halves)
+
+    def crop_ahead(self, thread: Executor) -> None:
+        """Start on `crops` now. The images' container must be safe to read from `thread`."""
+        self._cropping = thread.submit(self._crop)
+
+    @property
+    def crops(self) -> Crops:
+        return self._cropping.result() if self._cropping else self._crop()
 
     @property
     def pixels(self) -> Tensor:

@@ -7,7 +7,8 @@ __all__ = ['OutOfTimeError', 'batch_key', 'predict_batches']
 
 # %% ../../nbs/runs/02_batches.ipynb #a88454a5
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
 import numpy as np
@@ -19,11 +20,9 @@ from ..engine.task import Batch, Task
 from ..methods.protocol import Method, NormTuning
 
 # %% ../../nbs/runs/02_batches.ipynb #5ebe94cc
-def _predict(
-    methods: Sequence[Method], task: Task, images: Any, progress: bool
-) -> Iterator[Vector]:
+def _predict(methods: Sequence[Method], batch: Batch) -> Iterator[Vector]:
     """For each method and image: its class, zero-shot's class, and its share of the seconds."""
-    start, batch = time.perf_counter(), Batch(task, images, progress)
+    start = time.perf_counter()
     if len(methods) == 1:
         results = iter([methods[0](batch)])
     else:
@@ -31,10 +30,20 @@ def _predict(
         results = tunings[0].at_steps(batch, [tuning.steps for tuning in tunings])
     for logits in results:
         classes = [logits.argmax(dim=1), batch.zero_shot_logits.argmax(dim=1).cpu()]
-        seconds = torch.full([len(images)], (time.perf_counter() - start) / len(images))
+        seconds = torch.full([len(batch)], (time.perf_counter() - start) / len(batch))
         yield torch.stack([*classes, seconds], dim=1).numpy().ravel()
 
 # %% ../../nbs/runs/02_batches.ipynb #6fd9bbf2
+def _cropped_ahead(batches: Iterable[Batch]) -> Iterator[Batch]:
+    with ThreadPoolExecutor(1) as thread:
+        waiting = []
+        for batch in batches:
+            batch.crop_ahead(thread)
+            yield from waiting
+            waiting = [batch]
+        yield from waiting
+
+
 class OutOfTimeError(TimeoutError):
     """The deadline passed. Finished batches are in the cache."""
 
@@ -55,10 +64,13 @@ def predict_batches(
     keys = {start: batch_key(run, start) for start in batches}
     done = task.cache.read(keys.values())
     due = [start for start in batches if keys[start] not in done]
-    for start in tqdm(due, title, unit="batch", disable=not title):
+    work: Iterator[Batch] = (Batch(task, batches[start], bool(title)) for start in due)
+    if task.engine.device.type == "cuda" and isinstance(methods[run], NormTuning):
+        work = _cropped_ahead(work)
+    for start, batch in zip(tqdm(due, title, unit="batch", disable=not title), work, strict=True):
         if time.monotonic() > deadline:
             raise OutOfTimeError
-        results = _predict(list(methods.values()), task, batches[start], bool(title))
+        results = _predict(list(methods.values()), batch)
         found = {batch_key(key, start): rows for key, rows in zip(methods, results, strict=True)}
         task.cache.write(found)
         done |= found
