@@ -36,7 +36,7 @@ def _predict(methods: Sequence[Method], batch: Batch) -> Iterator[Vector]:
 # %% ../../nbs/runs/02_batches.ipynb #6fd9bbf2
 def _cropped_ahead(batches: Iterable[Batch]) -> Iterator[Batch]:
     with ThreadPoolExecutor(1) as thread:
-        waiting = []
+        waiting: list[Batch] = []
         for batch in batches:
             batch.crop_ahead(thread)
             yield from waiting

@@ -34,7 +34,7 @@ class Survey:
     def __init__(self, options: Options) -> None:
         self.options, self.sizes = options, dict[str, int | None]()
         self.hardware = describe_device(choose_device(options.device))
-        own, others = defaultdict(list), defaultdict(list)
+        own, others = (defaultdict[tuple[str, str], list[float]](list) for _ in range(2))
         for record in RecordStore(options.results_dir):
             request = record.request
             costs = own if record.environment.get("device") == self.hardware else others
